@@ -1,0 +1,38 @@
+"""Latent reward steering. Importing this loads nothing heavy: each name loads on first use."""
+
+from importlib import import_module
+
+TYPE_CHECKING = False  # importing typing would cost more than the rest of this module
+if TYPE_CHECKING:
+    from lrs.core.bundle import Bundle as Bundle
+    from lrs.core.bundle_files import load as load
+    from lrs.core.bundle_files import push as push
+    from lrs.core.bundle_files import save as save
+    from lrs.core.settings import Settings as Settings
+    from lrs.core.trace import Trace as Trace
+    from lrs.engines.hf.states import score as score
+    from lrs.engines.hf.steer import steer as steer
+    from lrs.errors import LRSError as LRSError
+    from lrs.errors import LRSWarning as LRSWarning
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Bundle": "core.bundle",
+    "LRSError": "errors",
+    "LRSWarning": "errors",
+    "Settings": "core.settings",
+    "Trace": "core.trace",
+    "load": "core.bundle_files",
+    "push": "core.bundle_files",
+    "save": "core.bundle_files",
+    "score": "engines.hf.states",
+    "steer": "engines.hf.steer",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lrs' has no attribute {name!r}")
+    return getattr(import_module(f"lrs.{_HOMES[name]}"), name)

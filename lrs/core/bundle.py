@@ -1,0 +1,74 @@
+"""A trained bundle in memory, and the check that it fits a model."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from lrs.core.network import Network
+from lrs.core.prompt import PromptStyle
+from lrs.core.settings import Settings
+from lrs.core.trace import Scorer
+from lrs.errors import LRSError, LRSWarning
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    id: str
+    architecture: str
+    hidden_size: int
+    num_layers: int
+
+    @classmethod
+    def of(cls, config: Any, name: str | None = None) -> ModelInfo:
+        """From a Transformers config; of a multimodal model, its text stack."""
+        text = config.get_text_config(decoder=True)
+        return cls(name or config.name_or_path, text.model_type, text.hidden_size, text.num_hidden_layers)
+
+    def __str__(self) -> str:
+        shape = f"{self.architecture}, hidden size {self.hidden_size}, {self.num_layers} layers"
+        return f"{self.id or 'an unnamed model'} ({shape})"
+
+    def has_shape_of(self, other: ModelInfo) -> bool:
+        return vars(self) | {"id": other.id} == vars(other)
+
+    def check_layer(self, layer: int) -> None:
+        if type(layer) is not int or not 0 <= layer < self.num_layers:
+            raise LRSError(f"layer {layer!r} is out of range for {self}: choose 0 to {self.num_layers - 1}")
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """A network for one layer of one model, with its default settings and its history."""
+
+    model: ModelInfo
+    layer: int
+    """the state is the output of this decoder layer, counted from 0"""
+    network: Network = field(repr=False)
+    settings: Settings = field(default_factory=Settings)
+    scorer: Scorer = field(default_factory=Scorer)
+    prompt: PromptStyle = field(default_factory=PromptStyle)
+    training: dict[str, Any] = field(default_factory=dict, repr=False)
+    validation: dict[str, Any] = field(default_factory=dict)
+    seen_problems: frozenset[int] = field(default=frozenset(), repr=False)
+    """hashes of the problems that it was trained or tuned on"""
+    name: str = "unsaved"
+
+    def __post_init__(self) -> None:
+        self.model.check_layer(self.layer)
+        self.network.check(self.model.hidden_size)
+
+    def check_model(self, model: ModelInfo) -> None:
+        if not self.model.has_shape_of(model):
+            raise LRSError(
+                f"bundle {self.name!r} was trained on {self.model}, but this model is {model}. "
+                f"Train one for it: lrs fit --model {model.id or 'MODEL'} --problems FILE --out DIR"
+            )
+        if model.id != self.model.id:
+            warnings.warn(
+                f"bundle {self.name!r} was trained on {self.model.id}, and this model is named {model.id!r}. "
+                "The shapes match, but steering means something only if the weights do too.",
+                LRSWarning,
+                stacklevel=3,
+            )

@@ -1,0 +1,153 @@
+"""The bundle format: finding, reading and writing a bundle's folder."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from lrs.core.bundle import Bundle, ModelInfo
+from lrs.core.card import card
+from lrs.core.network import Network
+from lrs.core.prompt import PromptStyle
+from lrs.core.reward import Dense, RewardModel
+from lrs.core.sae import SAE
+from lrs.core.settings import Settings
+from lrs.core.trace import Scorer
+from lrs.errors import LRSError
+from lrs.files import write_folder
+
+FORMAT_VERSION = 1
+CONFIG, WEIGHTS, CARD = "config.json", "weights.safetensors", "README.md"
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the shipped bundles inside the package; a checkout holds them beside it.
+SHIPPED = _PACKAGE / "sae_weights" if (_PACKAGE / "sae_weights").is_dir() else _PACKAGE.parent / "sae_weights"
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """The folder of a bundle named by a path, a shipped name or a Hub id, in that order."""
+    path = Path(name).expanduser()
+    shipped = sorted(config.parent.name for config in SHIPPED.glob(f"*/{CONFIG}"))
+    if str(name) in shipped and not (path / WEIGHTS).exists():
+        return SHIPPED / name
+    if path.is_dir():
+        return path.resolve()
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.exists():
+        raise LRSError(
+            f"no bundle {str(name)!r}: give a bundle's folder, a Hub id, or a shipped name ({', '.join(shipped)})"
+        )
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(name), allow_patterns=[CONFIG, WEIGHTS]))
+    except (OSError, ValueError) as error:
+        raise LRSError(
+            f"bundle {str(name)!r} is not a folder, and the Hub did not give it ({type(error).__name__})"
+        ) from error
+
+
+def load(name: str | os.PathLike[str] | Bundle) -> Bundle:
+    """Open a bundle by shipped name, folder or Hub id."""
+    if isinstance(name, Bundle):
+        return name
+    folder = locate(name)
+    try:
+        config = json.loads((folder / CONFIG).read_bytes())
+        if config["format_version"] > FORMAT_VERSION:
+            raise LRSError(
+                f"its format is version {config['format_version']}, and this lrs reads up to "
+                f"{FORMAT_VERSION}. Upgrade latent-reward-steering"
+            )
+        weights = (folder / WEIGHTS).read_bytes()
+        if hashlib.sha256(weights).hexdigest() != config["weights_sha256"]:
+            raise LRSError(f"it is damaged: {WEIGHTS} does not match its checksum. Copy or download it again")
+        return replace(_assemble(config, safetensors.torch.load(weights)), name=str(name))
+    except LRSError as error:
+        raise LRSError(f"cannot open bundle {str(name)!r}: {error}") from None
+    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise LRSError(f"cannot open bundle {str(name)!r}: it is damaged or is not a bundle ({cause})") from None
+
+
+def checksum(name: str) -> str:
+    return json.loads((locate(name) / CONFIG).read_bytes())["weights_sha256"]
+
+
+def _assemble(config: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
+    def under(prefix: str) -> dict[str, Any]:
+        parts = ((name.rpartition("."), tensor) for name, tensor in tensors.items())
+        return {leaf: tensor for (parent, _, leaf), tensor in parts if parent == prefix}
+
+    layers = tuple(
+        Dense(**under(f"reward.{index}"), activation=layer["activation"])
+        for index, layer in enumerate(config["reward"]["layers"])
+    )
+    sae_options = {name: value for name, value in dict(config["sae"]).items() if name != "latents"}
+    network = Network(
+        SAE(**under("sae"), **sae_options),
+        RewardModel(layers, **under("reward"), input_norm=config["reward"]["input_norm"]),
+        **config["step"],
+    )
+    return Bundle(
+        model=ModelInfo(**config["model"]),
+        layer=config["layer"],
+        network=network,
+        settings=Settings(**config["settings"]),
+        scorer=Scorer(**config["score"]),
+        prompt=PromptStyle(**config["prompt"]),
+        training=config["training"],
+        validation=config["validation"],
+        seen_problems=frozenset(tensors["seen_problems"].tolist()),
+    )
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse to write over files that are not a bundle's, such as a model's config.json."""
+    if folder.exists() and not folder.is_dir():
+        raise LRSError(f"{folder} is a file; a bundle needs a folder")
+    if not (folder / WEIGHTS).exists() and any((folder / name).exists() for name in (CONFIG, CARD)):
+        raise LRSError(f"{folder} holds a {CONFIG} or {CARD} that is not a bundle's; choose another folder")
+
+
+def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
+    """Write a bundle's three files, all or none."""
+    check_destination(Path(folder))
+    network = bundle.network
+    tensors = network.tensors() | {"seen_problems": torch.tensor(sorted(bundle.seen_problems), dtype=torch.int64)}
+    weights = safetensors.torch.save(
+        {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    )
+    config = {
+        "format_version": FORMAT_VERSION,
+        "model": asdict(bundle.model),
+        "layer": bundle.layer,
+        **network.description(),
+        "settings": asdict(bundle.settings),
+        "score": asdict(bundle.scorer),
+        "prompt": asdict(bundle.prompt),
+        "training": bundle.training,
+        "validation": bundle.validation,
+        "weights_sha256": hashlib.sha256(weights).hexdigest(),
+    }
+    text = json.dumps(config, indent=2, allow_nan=False) + "\n"
+    write_folder(Path(folder), {WEIGHTS: weights, CONFIG: text.encode(), CARD: card(bundle).encode()})
+
+
+def push(name: str | os.PathLike[str], repository: str, private: bool = True) -> str:
+    """Upload a bundle's files, and nothing else in its folder, to the Hub. Returns its address."""
+    from huggingface_hub import HfApi
+
+    load(name)
+    hub = HfApi()
+    address = hub.create_repo(repository, private=private, exist_ok=True)
+    hub.upload_folder(repo_id=address.repo_id, folder_path=locate(name), allow_patterns=[CONFIG, WEIGHTS, CARD])
+    return str(address)

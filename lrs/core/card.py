@@ -1,0 +1,42 @@
+"""A bundle's README: what it is for, how it was made and how well it did."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from lrs.core.bundle import Bundle
+
+
+def _rows(facts: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in facts.items():
+        label = prefix + name.replace("_", " ")
+        if isinstance(value, Mapping):
+            yield from _rows(value, f"{label}: ")
+        elif value is not None:
+            shown = f"{value:.4g}" if isinstance(value, float) else json.dumps(value).strip('"')
+            # In a code span, a user's prompt or file name cannot become markup.
+            yield f"| {label} | `" + shown.replace("`", "'").replace("|", "\\|") + "` |"
+
+
+def card(bundle: Bundle) -> str:
+    shape = {"model": asdict(bundle.model), "layer": bundle.layer, "latents": bundle.network.sae.latents}
+    sections = {
+        "Model": shape | {"prompt": asdict(bundle.prompt)},
+        "Default settings": asdict(bundle.settings),
+        "How it was made": bundle.training,
+        "Validation": bundle.validation,
+    }
+    lines = [
+        "---\nlibrary_name: latent-reward-steering\n---\n",
+        "# Latent reward steering bundle\n",
+        "An SAE and a reward model for one layer of one model. Open it with `lrs.load`, or serve it with",
+        "`vllm serve MODEL --latent-steering BUNDLE`. The validation problems also chose its settings,",
+        "so their figures are optimistic.",
+    ]
+    for title, facts in sections.items():
+        if facts:
+            lines += [f"\n## {title}\n", "| | |", "|---|---|", *_rows(facts)]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,146 @@
+"""The step's maths in torch: the path for CPUs, Apple GPUs and training."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from lrs.core.reward import RewardModel, Tape
+from lrs.core.sae import SAE
+from lrs.errors import LRSError
+from lrs_kernels.layout import MAX_LATENTS, MAX_WIDTH, STEER
+
+Part = TypeVar("Part")
+
+
+def moved(part: Part, *to: Any) -> Part:
+    """A copy of a network or one of its parts, with `Tensor.to(*to)` applied to each tensor."""
+    item: Any = part
+    if isinstance(item, Tensor):
+        item = item.detach().to(*to)
+    elif isinstance(item, tuple):
+        item = tuple(moved(inner, *to) for inner in item)
+    elif is_dataclass(item) and not isinstance(item, type):
+        item = replace(item, **{f.name: moved(getattr(item, f.name), *to) for f in fields(item)})
+    return item
+
+
+@dataclass(frozen=True)
+class Network:
+    """Everything that the step computes with."""
+
+    sae: SAE
+    reward: RewardModel
+    relative: bool = True
+    """scale the correction by |h - mean|, so that a step size means the same on any layer"""
+    gradient_floor: float = 1e-8
+    """steps follow g / (|g| + floor), so they shrink where the gradient is weak"""
+
+    def tensors(self) -> dict[str, Tensor]:
+        parts = {"sae": self.sae, "reward": self.reward}
+        layers = {f"reward.{index}": layer for index, layer in enumerate(self.reward.layers)}
+        return {
+            f"{prefix}.{name}": value
+            for prefix, part in (parts | layers).items()
+            for name, value in vars(part).items()
+            if isinstance(value, Tensor)
+        }
+
+    def digest(self) -> str:
+        hasher = hashlib.sha256()
+        for tensor in self.tensors().values():
+            hasher.update(tensor.detach().cpu().numpy().tobytes())
+        return hasher.hexdigest()
+
+    def description(self) -> dict[str, Any]:
+        """All but the weights."""
+        sae = {name: value for name, value in vars(self.sae).items() if not isinstance(value, Tensor)}
+        layers = [{"width": len(layer.bias), "activation": layer.activation} for layer in self.reward.layers]
+        return {
+            "sae": {"latents": self.sae.latents, **sae},
+            "reward": {"input_norm": self.reward.input_norm, "layers": layers},
+            "step": {"relative": self.relative, "gradient_floor": self.gradient_floor},
+        }
+
+    def check(self, hidden_size: int) -> None:
+        """The kernel trusts these shapes, so a wrong one must never reach it."""
+        latents = self.sae.latents
+        widths = [latents, *(layer.bias.numel() for layer in self.reward.layers)]
+        if not 1 <= latents <= MAX_LATENTS or len(widths) < 2 or max(widths) > MAX_WIDTH:
+            raise LRSError(f"a network needs 1 to {MAX_LATENTS} latents, and layers of at most {MAX_WIDTH} units")
+        if not (0 < self.gradient_floor < math.inf and 0 < self.sae.input_scale < math.inf):
+            raise LRSError("gradient_floor and input_scale must be finite and above 0")
+        expected = {
+            **dict.fromkeys(("sae.mean", "sae.decoder_bias"), (hidden_size,)),
+            **dict.fromkeys(("sae.encoder", "sae.decoder"), (latents, hidden_size)),
+            **dict.fromkeys(("sae.encoder_bias", "sae.threshold", "sae.feature_ids"), (latents,)),
+            **dict.fromkeys(("reward.value", "reward.guide"), (widths[-1],)),
+            "reward.value_bias": (),
+        }
+        for index, (inputs, outputs) in enumerate(pairwise(widths)):
+            expected |= {f"reward.{index}.weight": (outputs, inputs), f"reward.{index}.bias": (outputs,)}
+            if index and widths[index - 1] == outputs:
+                expected[f"reward.{index}.skip"] = (outputs,)
+        for name, tensor in self.tensors().items():
+            if tensor.shape != expected.get(name):
+                raise LRSError(f"{name} has shape {tuple(tensor.shape)}, where {expected.get(name)} was expected")
+            if not tensor.isfinite().all():
+                raise LRSError(f"{name} holds a value that is not finite")
+
+    def correction(self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: list[Tensor] | list[float]) -> Tensor:
+        """The change in `h` after one gradient step per entry of `step_sizes`."""
+        shift = None
+        for step_size in step_sizes:
+            if shift is not None:
+                _, tape = self.reward.forward(codes + shift)
+            gradient = self.reward.gradient(tape)
+            length = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True)
+            step = gradient * (step_size / (length + self.gradient_floor))
+            shift = step if shift is None else shift + step
+        assert shift is not None
+        return (shift * distance if self.relative else shift) @ self.sae.decoder
+
+    def step(
+        self, hidden: Tensor, residual: Tensor | None, settings: Tensor, confidence: Tensor, results: Tensor
+    ) -> None:
+        """Correct `hidden` in place and write `(reward, fired)` per row; see `lrs_kernels.step`."""
+        # Prompts fill most rows and are off, so work only on the others. The host decides
+        # this from one small read, which is cheaper here than a chain of tiny tensor ops.
+        rows = settings.tolist()
+        active = [index for index, row in enumerate(rows) if row[0]]
+        if len(active) < len(rows):
+            results.zero_()
+            if not active:
+                return
+        chosen = slice(None) if len(active) == len(rows) else torch.tensor(active, device=hidden.device)
+        original = hidden[chosen].float()
+        codes, distance = self.sae.encode(original if residual is None else original + residual[chosen])
+        features, tape = self.reward.forward(codes)
+        rewards = self.reward.logit(features).sigmoid().tolist()
+
+        confidences = confidence.tolist()
+        plans = []
+        for index, reward in zip(active, rewards, strict=True):
+            mode, step_size, steps, reward_threshold, confidence_threshold = rows[index]
+            fragile = reward < reward_threshold or confidences[index] < confidence_threshold
+            plans.append([step_size] * int(steps) if mode == STEER and fragile else [])
+        results[chosen] = results.new_tensor([(r, bool(plan)) for r, plan in zip(rewards, plans, strict=True)])
+        if not (most := max(map(len, plans))):
+            return
+
+        sizes = results.new_tensor([plan + [0.0] * (most - len(plan)) for plan in plans])
+        corrected = original + self.correction(codes, distance, tape, list(sizes.split(1, dim=1)))
+        if hidden.dtype == torch.float16:
+            limit = torch.finfo(torch.float16).max
+            corrected = corrected.clamp(-limit, limit)
+        if all(plans):
+            hidden[chosen] = corrected.to(hidden.dtype)
+        else:
+            fired = [position for position, plan in enumerate(plans) if plan]
+            hidden[[active[position] for position in fired]] = corrected[fired].to(hidden.dtype)

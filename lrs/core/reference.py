@@ -1,0 +1,37 @@
+"""The step by plain autograd, written from its definition: the oracle for both implementations."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lrs.core.network import Network, moved
+
+Heads = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def reference_step(
+    network: Network, states: Tensor, step_size: float, steps: int, heads: Heads | None = None
+) -> tuple[Tensor, Tensor]:
+    """`(reward, correction)` of every row, in fp64 on the CPU.
+
+    `heads` maps codes to value and guide logits, for a reward model that is not folded.
+    """
+    network = moved(network, "cpu", torch.float64)
+
+    def served_heads(codes: Tensor) -> tuple[Tensor, Tensor]:
+        features, _ = network.reward.forward(codes)
+        return network.reward.logit(features), features @ network.reward.guide
+
+    heads = heads or served_heads
+    start, distance = network.sae.encode(states.cpu())
+    codes = start
+    for _ in range(steps):
+        with torch.enable_grad():
+            codes = codes.detach().requires_grad_()
+            (gradient,) = torch.autograd.grad(heads(codes)[1].sum(), codes)
+        codes = codes.detach() + step_size * gradient / (gradient.norm(dim=-1, keepdim=True) + network.gradient_floor)
+    correction = (codes - start) @ network.sae.decoder
+    return heads(start)[0].detach().sigmoid(), correction * distance if network.relative else correction

@@ -1,0 +1,73 @@
+"""The sparse autoencoder, as it is served."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from lrs_kernels.layout import NORM_FLOOR
+
+KEEP_ALL = torch.finfo(torch.float32).min
+
+
+@dataclass(frozen=True)
+class SAE:
+    """Codes of a hidden state `h`:
+
+        x = input_scale * (h - mean), divided by |h - mean| if `unit_norm`
+        p = encoder (x - decoder_bias) + encoder_bias
+        z = p where p > threshold, else 0
+
+    One threshold per latent covers linear codes (`KEEP_ALL`), ReLU (0), JumpReLU and gated SAEs.
+    """
+
+    mean: Tensor
+    encoder: Tensor
+    """[latents, hidden]"""
+    encoder_bias: Tensor
+    threshold: Tensor
+    decoder: Tensor
+    """[latents, hidden]"""
+    decoder_bias: Tensor
+    feature_ids: Tensor
+    """each latent's index in the SAE that this one was cut from"""
+    unit_norm: bool = False
+    input_scale: float = 1.0
+    activation: str = "linear"
+    """what `threshold` stands for: linear, relu, jumprelu, gated or topk"""
+    top_k: int | None = None
+    """latents kept per token while the SAE trained"""
+
+    @property
+    def latents(self) -> int:
+        return self.encoder.shape[0]
+
+    def folded_bias(self) -> Tensor:
+        return self.encoder_bias - self.encoder @ self.decoder_bias
+
+    def inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoder's input `x`, and `|h - mean|`."""
+        centred = hidden.to(self.mean.dtype) - self.mean
+        distance = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
+        if self.unit_norm:
+            centred = centred / distance.clamp_min(NORM_FLOOR)
+        return centred * self.input_scale, distance
+
+    def pre_activations(self, inputs: Tensor) -> Tensor:
+        return linear(inputs - self.decoder_bias, self.encoder, self.encoder_bias)
+
+    def encode(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The codes `z`, and `|h - mean|`."""
+        inputs, distance = self.inputs(hidden)
+        codes = self.pre_activations(inputs)
+        if self.activation != "linear":
+            codes = codes * (codes > self.threshold)
+        return codes, distance
+
+    def cut(self, latents: Tensor) -> SAE:
+        """The same SAE with only the given latents."""
+        per_latent = ("encoder", "encoder_bias", "threshold", "decoder", "feature_ids")
+        return replace(self, **{name: getattr(self, name)[latents] for name in per_latent})

@@ -1,0 +1,69 @@
+"""What a user can set per request, and its limits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+from typing import Any
+
+from lrs.errors import LRSError
+
+MODES = ("off", "score", "steer")
+LIMITS = {
+    "step_size": (Real, 0, 4),
+    "steps": (Integral, 1, 8),
+    "reward_threshold": (Real, 0, 1),
+    "confidence_threshold": (Real, 0, 1),
+}
+
+
+def check_setting(name: str, value: Any, label: str) -> None:
+    """Refuse a bad value, calling the setting `label` as the user did."""
+    if name == "mode":
+        if not isinstance(value, str) or value not in MODES:
+            raise LRSError(f"{label} must be one of {', '.join(MODES)}; got {value!r:.60}")
+        return
+    kind, low, high = LIMITS[name]
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+        noun = "a whole number" if kind is Integral else "a finite number"
+        raise LRSError(f"{label} must be {noun} from {low} to {high}; got {value!r:.60}")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How one sequence is steered. A token fires if it is under either threshold."""
+
+    mode: str = "steer"
+    """steer, score (rewards only; the text is stock) or off"""
+    step_size: float = 0.05
+    """length of each gradient step in latent space"""
+    steps: int = 1
+    """gradient steps per steered token"""
+    reward_threshold: float = 1.0
+    """steer tokens whose reward is lower; 1 steers every token"""
+    confidence_threshold: float = 0.0
+    """steer tokens that were sampled with a lower top probability"""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            check_setting(field.name, getattr(self, field.name), field.name)
+
+    def updated(self, changes: Mapping[str, Any], prefix: str = "") -> Settings:
+        """A copy with `changes`, whose keys are the settings' names after `prefix`."""
+        names = [field.name for field in fields(self)]
+        for label, value in changes.items():
+            name = label.removeprefix(prefix)
+            if name not in names or not label.startswith(prefix):
+                known = ", ".join(prefix + name for name in names)
+                raise LRSError(f"unknown setting {label!r:.60}; the settings are {known}")
+            check_setting(name, value, label)
+        return replace(self, **{label.removeprefix(prefix): value for label, value in changes.items()})
+
+    def row(self) -> tuple[float, float, float, float, float]:
+        """These settings as one row of the step's settings buffer. A row of zeros is off."""
+        # A sigmoid rounds to exactly 1 in fp32, and 1 must still mean every token.
+        reward_threshold = math.inf if self.reward_threshold == 1 else self.reward_threshold
+        mode = MODES.index(self.mode)
+        return mode, self.step_size, self.steps, reward_threshold, self.confidence_threshold

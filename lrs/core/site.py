@@ -1,0 +1,121 @@
+"""The op that every engine calls, and the fixed buffers behind it."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lrs.core.network import Network, moved
+from lrs.errors import LRSError
+from lrs_kernels.layout import RESULT_COLUMNS, SETTING_COLUMNS
+
+Step = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor], None]
+
+NOT_RUN = -1
+"""no result has this value, so an engine can write it to learn whether the op runs"""
+
+_sites: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
+
+
+def choose_backend(device: torch.device) -> str:
+    """`triton` on a GPU that has it, else `torch`. `LRS_BACKEND` overrides the choice."""
+    has_triton = device.type == "cuda" and importlib.util.find_spec("triton") is not None
+    backend = os.environ.get("LRS_BACKEND") or ("triton" if has_triton else "torch")
+    if backend not in ("triton", "torch"):
+        raise LRSError(f"LRS_BACKEND must be triton or torch; got {backend!r}")
+    if backend == "triton" and device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        raise LRSError(f"LRS_BACKEND=triton needs a GPU or TRITON_INTERPRET=1; the model is on {device}")
+    return backend
+
+
+def build_step(network: Network, device: torch.device, backend: str) -> Step:
+    network = moved(network, device)
+    if backend == "torch":
+        return network.step
+    from lrs_kernels.layout import pack
+    from lrs_kernels.step import FusedStep
+
+    sae, reward = network.sae, network.reward
+    packed = pack(
+        mean=sae.mean,
+        encoder=sae.encoder * sae.input_scale,
+        encoder_bias=sae.folded_bias(),
+        threshold=sae.threshold,
+        decoder=sae.decoder,
+        input_norm=reward.input_norm,
+        layers=reward.layers,
+        value=reward.value,
+        value_bias=reward.value_bias,
+        guide=reward.guide,
+    )
+    return FusedStep(*packed, sae.unit_norm, network.relative, network.gradient_floor)
+
+
+def top_probability(logits: Tensor) -> Tensor:
+    """Confidence: the top softmax probability of each row of raw logits, in fp32."""
+    if choose_backend(logits.device) == "triton":
+        from lrs_kernels.confidence import top_probability as fused
+
+        return fused(logits)
+    return logits.softmax(-1, dtype=torch.float32).amax(-1)
+
+
+class Site:
+    """One network at one layer, with a row of settings, confidence and results for each token.
+
+    The buffers never move and compiled graphs hold only `key`, so a captured graph sees
+    whatever the engine last wrote here.
+    """
+
+    def __init__(self, network: Network, device: torch.device, rows: int, key: str | None = None) -> None:
+        self.network = network
+        self.backend = choose_backend(device)
+        # Buffers made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            self.step = build_step(network, device, self.backend)
+            self.settings = torch.zeros(rows, SETTING_COLUMNS, dtype=torch.float32, device=device)
+            self.confidence = torch.ones(rows, dtype=torch.float32, device=device)
+            self.results = torch.zeros(rows, RESULT_COLUMNS, dtype=torch.float32, device=device)
+        self.key = key or uuid.uuid4().hex
+        _sites[self.key] = self
+
+    def serves(self, network: Network, device: torch.device, rows: int) -> bool:
+        same_place = self.settings.device == device and self.backend == choose_backend(device)
+        return same_place and self.network is network and rows <= len(self.settings)
+
+
+def split_output(output: Any, has_residual: bool = False) -> tuple[Tensor, Tensor | None]:
+    """`(hidden, residual)` of a decoder layer's output, whose state is their sum."""
+    if isinstance(output, Tensor):
+        return output, None
+    return output[0], output[1] if has_residual and len(output) > 1 else None
+
+
+def _step(hidden: Tensor, residual: Tensor | None, key: str) -> None:
+    site = _sites[key]
+    # Flattened in here: outside the op, Inductor would copy the state to make the view.
+    width = site.network.sae.mean.numel()
+    if hidden.shape[-1] != width or (residual is not None and residual.shape != hidden.shape):
+        raise LRSError(f"the steered layer's output has shape {tuple(hidden.shape)}, which is not one state a token")
+    flat = hidden.reshape(-1, width)
+    rows = len(flat)
+    if rows > len(site.settings):
+        raise LRSError(f"the steered layer got {rows} rows, but at most {len(site.settings)} were expected")
+    if residual is not None:
+        residual = residual.reshape(-1, width)
+    site.step(flat, residual, site.settings[:rows], site.confidence[:rows], site.results[:rows])
+    if flat.data_ptr() != hidden.data_ptr():
+        hidden.copy_(flat.view_as(hidden))
+
+
+_library = torch.library.Library("lrs", "DEF")
+_library.define("step(Tensor(a!) hidden, Tensor? residual, str key) -> ()")
+_library.impl("step", _step, "CompositeExplicitAutograd")
+torch.library.register_fake("lrs::step", lambda hidden, residual, key: None, lib=_library)

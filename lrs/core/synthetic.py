@@ -1,0 +1,44 @@
+"""Seeded random networks of both recipes' shapes, for checks and benchmarks."""
+
+from __future__ import annotations
+
+import torch
+from torch.nn.functional import normalize
+
+from lrs.core.network import Network
+from lrs.core.paper import PaperRewardModel
+from lrs.core.reward import Dense, RewardModel
+from lrs.core.sae import KEEP_ALL, SAE
+
+
+def random_sae(hidden_size: int, latents: int, unit_norm: bool) -> SAE:
+    return SAE(
+        mean=torch.randn(hidden_size) * 0.1,
+        encoder=normalize(torch.randn(latents, hidden_size)),
+        encoder_bias=torch.randn(latents) * 0.01,
+        threshold=torch.full((latents,), KEEP_ALL),
+        decoder=normalize(torch.randn(latents, hidden_size)),
+        decoder_bias=torch.randn(hidden_size) * 0.01,
+        feature_ids=torch.arange(latents),
+        unit_norm=unit_norm,
+        input_scale=1.0 if unit_norm else 0.7,
+    )
+
+
+def paper_network(hidden_size: int, latents: int = 10, seed: int = 0) -> tuple[Network, PaperRewardModel]:
+    """The folded network, and the Transformer that it was folded from."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        transformer = PaperRewardModel(latents).eval().requires_grad_(False)
+        # Fresh LayerNorms are the identity, which would hide a wrong fold.
+        for parameter in transformer.parameters():
+            parameter += torch.randn_like(parameter) * (0.2 if parameter.dim() == 1 else 0.02)
+        return Network(random_sae(hidden_size, latents, True), transformer.folded(), relative=False), transformer
+
+
+def default_network(hidden_size: int, latents: int = 256, width: int = 640, seed: int = 0) -> Network:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        layer = Dense(torch.randn(width, latents) / latents**0.5, torch.randn(width) * 0.3, "silu")
+        value, guide = torch.randn(2, width) * 3 / width**0.5
+        return Network(random_sae(hidden_size, latents, False), RewardModel((layer,), value, torch.tensor(0.1), guide))

@@ -1,0 +1,67 @@
+"""Per-token results of one sequence, and the score that sums them up."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import index
+from typing import Any
+
+from lrs.errors import LRSError
+
+REWARD_MARGIN = 1e-6
+
+
+def _logit(reward: float) -> float:
+    reward = min(max(reward, REWARD_MARGIN), 1 - REWARD_MARGIN)
+    return math.log(reward / (1 - reward))
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A logistic fit of correctness to the mean reward logit of all tokens and of the last few."""
+
+    mean_weight: float = 1.0
+    tail_weight: float = 0.0
+    bias: float = 0.0
+    tail: int = 8
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.mean_weight + self.tail_weight + self.bias) or index(self.tail) < 1:
+            raise LRSError("the score's weights must be finite, and its tail at least 1")
+
+    def features(self, rewards: Sequence[float]) -> tuple[float, float]:
+        logits = [_logit(reward) for reward in rewards]
+        tail = logits[-self.tail :]
+        return sum(logits) / len(logits), sum(tail) / len(tail)
+
+    def __call__(self, rewards: Sequence[float]) -> float | None:
+        if not rewards:
+            return None
+        mean, tail = self.features(rewards)
+        return 0.5 + 0.5 * math.tanh((self.mean_weight * mean + self.tail_weight * tail + self.bias) / 2)
+
+
+@dataclass
+class Trace:
+    """Entry `i` is about generated token `i`. The last token is never fed back, so it has none."""
+
+    mode: str
+    reward: list[float] = field(default_factory=list)
+    steered: list[bool] = field(default_factory=list)
+    scorer: Scorer = field(default_factory=Scorer, repr=False)
+
+    @property
+    def score(self) -> float | None:
+        """The bundle's estimate, in [0, 1], that the answer is right. None if no token was scored."""
+        return self.scorer(self.reward)
+
+    def summary(self, per_token: bool = False) -> dict[str, Any]:
+        summary = {
+            "mode": self.mode,
+            "score": self.score,
+            "scored_tokens": len(self.reward),
+            "steered_tokens": sum(self.steered),
+        }
+        return summary | {"reward": list(self.reward), "steered": list(self.steered)} if per_token else summary

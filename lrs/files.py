@@ -1,0 +1,53 @@
+"""Writes that a crash or a full disk cannot leave half done."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+PARTIAL = ".partial"
+
+
+def _write_synced(path: Path, content: bytes) -> None:
+    with path.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _staging_path(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    staged = _staging_path(path)
+    try:
+        _write_synced(staged, content)
+        staged.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
+    """Write all of `files` or none. Other files in an existing folder stay."""
+    folder = folder.resolve()
+    staged = _staging_path(folder / "files" if folder.is_dir() else folder)
+    try:
+        staged.mkdir()
+        for name, content in files.items():
+            _write_synced(staged / name, content)
+        if folder.is_dir():
+            for name in files:
+                (staged / name).replace(folder / name)
+        else:
+            staged.rename(folder)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from None
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)

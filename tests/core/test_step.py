@@ -1,0 +1,182 @@
+"""Both implementations of the step against autograd. On a GPU the kernel is compiled; elsewhere it is interpreted."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lrs.core.reference import reference_step
+from lrs.core.settings import Settings
+from lrs.core.site import Site, build_step
+from lrs.core.synthetic import default_network, paper_network
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
+
+
+def states(rows, width, dtype=torch.float32, seed=0):
+    return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def run(backend, network, hidden, rows, residual=None, confidence=None):
+    """The corrected states, rewards and gates, for a list of settings or one for all rows."""
+    rows = rows if isinstance(rows, list) else [rows] * len(hidden)
+    corrected = hidden.to(DEVICE, copy=True)
+    results = torch.full((len(hidden), 2), 7.0, device=DEVICE)
+    build_step(network, DEVICE, backend)(
+        corrected,
+        None if residual is None else residual.to(DEVICE),
+        torch.tensor([row.row() for row in rows], dtype=torch.float32, device=DEVICE),
+        torch.tensor(confidence or [1.0] * len(hidden), device=DEVICE),
+        results,
+    )
+    return corrected.cpu(), results[:, 0].cpu(), results[:, 1].bool().tolist()
+
+
+def worst_error(before, after, expected):
+    return (((after.double() - before.double()) - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+@BACKENDS
+@pytest.mark.parametrize(
+    ("rows", "width", "latents", "steps"),
+    [(1, 97, 5, 1), (3, 960, 10, 2), (17, 130, 33, 3), (5, 64, 7, 4), (2, 201, 512, 5)],
+)
+def test_folded_paper_model_matches_autograd_on_the_transformer(backend, rows, width, latents, steps):
+    network, transformer = paper_network(width, latents)
+    transformer.double()
+    hidden = states(rows, width)
+    reward, correction = reference_step(network, hidden, 0.3, steps, lambda z: (transformer(z[:, None])[:, 0],) * 2)
+
+    corrected, got, fired = run(backend, network, hidden, Settings(step_size=0.3, steps=steps))
+
+    assert worst_error(hidden, corrected, correction) < 1e-4
+    assert torch.allclose(got.double(), reward, atol=1e-5)
+    assert all(fired)
+
+
+@BACKENDS
+@settings(max_examples=12)
+@given(
+    rows=st.integers(1, 35),
+    width=st.integers(2, 300),
+    latents=st.integers(5, 512),
+    units=st.integers(8, 200),
+    steps=st.integers(1, 5),
+    split=st.booleans(),
+    jump=st.booleans(),
+    floor=st.sampled_from([1e-8, 1.0]),
+)
+def test_any_shape_matches_autograd(backend, rows, width, latents, units, steps, split, jump, floor):
+    network = replace(default_network(width, latents, units), gradient_floor=floor)
+    if jump:
+        thresholds = torch.linspace(0, 0.5, latents)
+        network = replace(network, sae=replace(network.sae, activation="jumprelu", threshold=thresholds))
+    hidden, residual = states(rows, width), states(rows, width, seed=1) if split else None
+    reward, correction = reference_step(network, hidden + residual if split else hidden, 0.1, steps)
+
+    corrected, got, _ = run(backend, network, hidden, Settings(step_size=0.1, steps=steps), residual)
+
+    assert worst_error(hidden, corrected, correction) < 1e-4
+    assert torch.allclose(got.double(), reward, atol=1e-5)
+
+
+@BACKENDS
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.03), (torch.float16, 0.01)])
+def test_half_precision_states_get_the_correction(backend, dtype, tolerance):
+    network, hidden, residual = default_network(200, 40, 64), states(4, 200, dtype), states(4, 200, dtype, seed=1)
+    _, correction = reference_step(network, hidden.double() + residual.double(), 0.2, 2)
+    corrected, _, _ = run(backend, network, hidden, Settings(step_size=0.2, steps=2), residual)
+    assert worst_error(hidden, corrected, correction) < tolerance
+
+
+@BACKENDS
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_each_row_has_its_own_gate_and_unfired_rows_keep_their_bits(backend, dtype):
+    network, hidden = default_network(70, 20, 32), states(8, 70, dtype)
+    hidden[:, 0], hidden[0, 1] = -0.0, torch.nan
+    reward, _ = reference_step(network, hidden, 0.1, 1)
+    rows = [
+        Settings(mode="off"),
+        Settings(mode="score"),
+        Settings(reward_threshold=reward[2].item() + 0.01, step_size=0.3, steps=3),
+        Settings(reward_threshold=reward[3].item() - 0.01),
+        Settings(reward_threshold=0, confidence_threshold=0.6, step_size=0.2),
+        Settings(reward_threshold=0, confidence_threshold=0.4),
+        Settings(mode="score", confidence_threshold=1),
+        Settings(mode="off"),
+    ]
+
+    corrected, got, fired = run(backend, network, hidden, rows, confidence=[0.5] * 8)
+
+    assert fired == [False, False, True, False, True, False, False, False]
+    assert got[0] == got[7] == 0 and torch.allclose(got[1:7].double(), reward[1:7], atol=3e-3)
+    for index, row in enumerate(rows):
+        if fired[index]:
+            _, correction = reference_step(network, hidden[index, None], row.step_size, row.steps)
+            assert worst_error(hidden[index], corrected[index], correction) < 0.04
+        else:
+            assert torch.equal(corrected[index].view(torch.uint8), hidden[index].view(torch.uint8))
+
+
+@BACKENDS
+@pytest.mark.parametrize("recipe", ["paper", "default"])
+def test_huge_states_the_mean_and_a_zero_gradient_stay_finite_in_fp16(backend, recipe):
+    network = paper_network(64)[0] if recipe == "paper" else default_network(64, 16, 32)
+    network = replace(network, sae=replace(network.sae, mean=network.sae.mean.half().float()))
+    hidden = torch.stack([states(1, 64)[0] * 1500, network.sae.mean, torch.full((64,), 65000.0)]).half()
+    flat = replace(network, reward=replace(network.reward, guide=network.reward.guide * 0))
+
+    corrected, reward, fired = run(backend, network, hidden, Settings(step_size=2, steps=2))
+
+    assert corrected.isfinite().all() and reward.isfinite().all() and all(fired)
+    assert torch.equal(run(backend, flat, hidden, Settings(step_size=2))[0], hidden)
+
+
+def test_kernel_programs_take_more_tiles_than_one(monkeypatch):
+    monkeypatch.setattr("lrs_kernels.step.MAX_PROGRAMS", 2)
+    network, hidden = default_network(40, 8, 16), states(70, 40)
+    corrected, _, _ = run("triton", network, hidden, Settings(step_size=0.1))
+    assert worst_error(hidden, corrected, reference_step(network, hidden, 0.1, 1)[1]) < 1e-4
+
+
+@BACKENDS
+def test_op_corrects_states_that_cannot_be_viewed_flat(backend, monkeypatch):
+    monkeypatch.setenv("LRS_BACKEND", backend)
+    network, hidden = default_network(40, 8, 16), states(6, 40).view(2, 3, 40).transpose(0, 1)
+    site = Site(network, DEVICE, 6)
+    site.settings[:] = torch.tensor(Settings().row())
+    corrected = hidden.to(DEVICE, copy=True)
+    torch.ops.lrs.step(corrected, None, site.key)
+    assert worst_error(hidden, corrected.cpu(), reference_step(network, hidden, 0.05, 1)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("vocabulary", [7, 8193, 152_000])
+def test_confidence_kernel_matches_softmax(dtype, vocabulary):
+    from lrs_kernels.confidence import top_probability
+
+    logits = (states(3, vocabulary + 5) * 5).to(DEVICE, dtype)[:, :vocabulary]
+    logits[1, : vocabulary - 1] = -torch.inf
+    assert torch.allclose(top_probability(logits).double(), logits.double().softmax(-1).amax(-1), rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_cuda_graph_captured_with_rows_off_replays_later_settings():
+    network, source = default_network(3584), states(40, 3584)
+    site, hidden = Site(network, DEVICE, 40), source.to(DEVICE)
+    torch.ops.lrs.step(hidden, None, site.key)
+    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+    torch.ops.lrs.step(hidden, None, site.key)
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        torch.ops.lrs.step(hidden, None, site.key)
+
+    site.settings[:33] = torch.tensor(Settings(step_size=0.1, steps=2).row())
+    graph.replay()
+
+    assert worst_error(source[:33], hidden[:33].cpu(), reference_step(network, source[:33], 0.1, 2)[1]) < 1e-4
+    assert torch.equal(hidden[33:].cpu(), source[33:])
