@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lrs.engines.hf.steer import steer as steer
     from lrs.errors import LRSError as LRSError
     from lrs.errors import LRSWarning as LRSWarning
+    from lrs.evaluation.view import view as view
 
 __version__ = "0.1.0"
 
@@ -28,6 +29,7 @@ _HOMES = {
     "save": "core.bundle_files",
     "score": "engines.hf.states",
     "steer": "engines.hf.steer",
+    "view": "evaluation.view",
 }
 __all__ = list(_HOMES)
 

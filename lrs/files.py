@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import shutil
 import uuid
@@ -19,7 +20,10 @@ def _write_synced(path: Path, content: bytes) -> None:
 
 
 def _staging_path(path: Path) -> Path:
+    """A fresh name beside `path`. What a killed writer left there is cleared first."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    for abandoned in path.parent.glob(f".{glob.escape(path.name)}.????????{PARTIAL}"):
+        shutil.rmtree(abandoned) if abandoned.is_dir() else abandoned.unlink()
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lrs.core.network import Network
@@ -11,6 +11,8 @@ from lrs.core.prompt import PromptStyle
 from lrs.core.settings import Settings
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError, LRSWarning
+
+GAIN, NO_GAIN, HARM = "gain shown", "no gain shown", "harmful"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,20 @@ class Bundle:
     def __post_init__(self) -> None:
         self.model.check_layer(self.layer)
         self.network.check(self.model.hidden_size)
+
+    @property
+    def steering(self) -> dict[str, Any]:
+        """What tuning measured; empty for an untuned bundle."""
+        return self.validation.get("steering", {})
+
+    def verdict(self) -> str:
+        if not (found := self.steering):
+            return "not tuned, so no gain shown"
+        figures = f"{100 * found['gain']:+.1f} points on {found['problems']} validation problems, p = {found['p']:.2g}"
+        return f"{found['verdict']} ({figures}); its default mode is {self.settings.mode}"
+
+    def with_settings(self, **changes: Any) -> Bundle:
+        return replace(self, settings=self.settings.updated(changes))
 
     def check_model(self, model: ModelInfo) -> None:
         if not self.model.has_shape_of(model):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
+import logging
 import os
 import re
 from dataclasses import asdict, replace
@@ -70,12 +72,20 @@ def load(name: str | os.PathLike[str] | Bundle) -> Bundle:
         weights = (folder / WEIGHTS).read_bytes()
         if hashlib.sha256(weights).hexdigest() != config["weights_sha256"]:
             raise LRSError(f"it is damaged: {WEIGHTS} does not match its checksum. Copy or download it again")
-        return replace(_assemble(config, safetensors.torch.load(weights)), name=str(name))
+        bundle = replace(_assemble(config, safetensors.torch.load(weights)), name=str(name))
+        _announce(f"lrs: bundle {bundle.name!r}: {bundle.verdict()}")
+        return bundle
     except LRSError as error:
         raise LRSError(f"cannot open bundle {str(name)!r}: {error}") from None
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise LRSError(f"cannot open bundle {str(name)!r}: it is damaged or is not a bundle ({cause})") from None
+
+
+@functools.cache
+def _announce(message: str) -> None:
+    """Once a process, and at a level that shows by default: nobody should steer without knowing the verdict."""
+    logging.getLogger("lrs").warning(message)
 
 
 def checksum(name: str) -> str:
@@ -96,6 +106,7 @@ def _assemble(config: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
         SAE(**under("sae"), **sae_options),
         RewardModel(layers, **under("reward"), input_norm=config["reward"]["input_norm"]),
         **config["step"],
+        **under("step"),
     )
     return Bundle(
         model=ModelInfo(**config["model"]),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -41,9 +42,15 @@ class Network:
     """scale the correction by |h - mean|, so that a step size means the same on any layer"""
     gradient_floor: float = 1e-8
     """steps follow g / (|g| + floor), so they shrink where the gradient is weak"""
+    directions: Tensor | None = None
+    """a copy of the SAE's decoder that was tuned for steering"""
+
+    @property
+    def decoder(self) -> Tensor:
+        return self.sae.decoder if self.directions is None else self.directions
 
     def tensors(self) -> dict[str, Tensor]:
-        parts = {"sae": self.sae, "reward": self.reward}
+        parts = {"sae": self.sae, "reward": self.reward, "step": self}
         layers = {f"reward.{index}": layer for index, layer in enumerate(self.reward.layers)}
         return {
             f"{prefix}.{name}": value
@@ -78,7 +85,7 @@ class Network:
             raise LRSError("gradient_floor and input_scale must be finite and above 0")
         expected = {
             **dict.fromkeys(("sae.mean", "sae.decoder_bias"), (hidden_size,)),
-            **dict.fromkeys(("sae.encoder", "sae.decoder"), (latents, hidden_size)),
+            **dict.fromkeys(("sae.encoder", "sae.decoder", "step.directions"), (latents, hidden_size)),
             **dict.fromkeys(("sae.encoder_bias", "sae.threshold", "sae.feature_ids"), (latents,)),
             **dict.fromkeys(("reward.value", "reward.guide"), (widths[-1],)),
             "reward.value_bias": (),
@@ -93,8 +100,8 @@ class Network:
             if not tensor.isfinite().all():
                 raise LRSError(f"{name} holds a value that is not finite")
 
-    def correction(self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: list[Tensor] | list[float]) -> Tensor:
-        """The change in `h` after one gradient step per entry of `step_sizes`."""
+    def shift(self, codes: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float]) -> Tensor:
+        """The change in the codes after one gradient step per entry of `step_sizes`."""
         shift = None
         for step_size in step_sizes:
             if shift is not None:
@@ -104,7 +111,12 @@ class Network:
             step = gradient * (step_size / (length + self.gradient_floor))
             shift = step if shift is None else shift + step
         assert shift is not None
-        return (shift * distance if self.relative else shift) @ self.sae.decoder
+        return shift
+
+    def correction(self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float]) -> Tensor:
+        """The change in `h`."""
+        shift = self.shift(codes, tape, step_sizes)
+        return (shift * distance if self.relative else shift) @ self.decoder
 
     def step(
         self, hidden: Tensor, residual: Tensor | None, settings: Tensor, confidence: Tensor, results: Tensor
@@ -135,7 +147,7 @@ class Network:
             return
 
         sizes = results.new_tensor([plan + [0.0] * (most - len(plan)) for plan in plans])
-        corrected = original + self.correction(codes, distance, tape, list(sizes.split(1, dim=1)))
+        corrected = original + self.correction(codes, distance, tape, sizes.split(1, dim=1))
         if hidden.dtype == torch.float16:
             limit = torch.finfo(torch.float16).max
             corrected = corrected.clamp(-limit, limit)

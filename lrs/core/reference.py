@@ -33,5 +33,5 @@ def reference_step(
             codes = codes.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(heads(codes)[1].sum(), codes)
         codes = codes.detach() + step_size * gradient / (gradient.norm(dim=-1, keepdim=True) + network.gradient_floor)
-    correction = (codes - start) @ network.sae.decoder
+    correction = (codes - start) @ network.decoder
     return heads(start)[0].detach().sigmoid(), correction * distance if network.relative else correction

@@ -48,7 +48,7 @@ def build_step(network: Network, device: torch.device, backend: str) -> Step:
         encoder=sae.encoder * sae.input_scale,
         encoder_bias=sae.folded_bias(),
         threshold=sae.threshold,
-        decoder=sae.decoder,
+        decoder=network.decoder,
         input_norm=reward.input_norm,
         layers=reward.layers,
         value=reward.value,

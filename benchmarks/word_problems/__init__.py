@@ -1,0 +1,1 @@
+"""The word problems that the shipped bundle is trained and tested on."""

@@ -1,0 +1,115 @@
+"""Commands that measure a bundle on problems."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lrs.cli import flags
+from lrs.cli.flags import Arguments, Output, Parser
+from lrs.cli.training import saved
+from lrs.core.settings import Settings
+from lrs.engines.options import EngineOptions
+from lrs.engines.protocol import Sampling
+from lrs.errors import LRSError
+from lrs.files import write_file
+from lrs.training.options import TrainOptions
+
+EXAMPLES = 4
+
+
+def _runner(arguments: Arguments, model: str, folder: Path | None) -> Any:
+    from lrs.evaluation.arms import Runner
+    from lrs.tasks.grading import Grader
+
+    options, sampling = flags.read_options(arguments, EngineOptions()), flags.read_options(arguments, Sampling())
+    return Runner(model, options, sampling, Grader(arguments.grader or "auto"), folder)
+
+
+def configure_eval(parser: Parser) -> None:
+    flags.add_bundle(parser)
+    flags.add_problems(parser)
+    parser.add_argument("--limit", type=int, metavar="N", help="a seeded choice of N problems")
+    parser.add_argument(
+        "--arms",
+        nargs="+",
+        default=["steered", "random"],
+        metavar="ARM",
+        help="beside base: steered, random (the default two), ungated, scored, cot, few-shot, or NAME=BUNDLE",
+    )
+    parser.add_argument("--examples", metavar="FILE", help=f"the few-shot arm shows its first {EXAMPLES} solutions")
+    parser.add_argument(
+        "--out", type=Path, metavar="DIR", help="for the report, and the answers so that a rerun resumes"
+    )
+    flags.add_options(parser, Settings, ("step_size", "steps", "reward_threshold", "confidence_threshold"))
+    flags.add_generation(parser)
+
+
+def evaluate(arguments: Arguments) -> Output:
+    """Compare base, steered and other arms on the same problems."""
+    problems = flags.problems_of(arguments)
+    from lrs.core.bundle_files import load
+    from lrs.evaluation.arms import Arm, standard_arm
+    from lrs.evaluation.compare import compare, unseen
+    from lrs.evaluation.report import arm_rows, headline, report
+    from lrs.tasks.problems import read_problems
+
+    bundle, model = flags.bundle_of(arguments)
+    runner = _runner(arguments, model, arguments.out and arguments.out / "answers")
+    examples = [p for p in read_problems(arguments.examples) if p.solution][:EXAMPLES] if arguments.examples else []
+    arms = {}
+    for name, _, source in (arm.partition("=") for arm in ["base", *arguments.arms]):
+        if source and name in arms:
+            raise LRSError(f"two arms are named {name!r}")
+        other = source and load(source).with_settings(mode="steer")
+        steering = bundle.with_settings(mode="steer")
+        arms[name] = Arm(other.prompt, other) if other else standard_arm(name, steering, runner.sampling.seed, examples)
+    bundles = [bundle, *(arm.bundle for arm in arms.values() if arm.bundle)]
+    chosen, left_out = unseen(problems, bundles, arguments.limit, runner.sampling.seed, examples)
+    result = {"bundle": bundle.name, "left_out": left_out} | compare(runner, arms, chosen)
+    text = f"{headline(result)}\n\n{flags.aligned(arm_rows(result))}"
+    if arguments.out:
+        write_file(arguments.out / "report.json", json.dumps(result, indent=2).encode())
+        report(result).save(arguments.out / "report.html")
+        text += f"\n\nwrote {arguments.out / 'report.html'}"
+    return Output(result, text)
+
+
+def configure_tune(parser: Parser) -> None:
+    parser.add_argument("--bundle", required=True, help="a folder, which is updated; or any bundle, with --out")
+    parser.add_argument("--model", help="by default, the model that the bundle was trained on")
+    parser.add_argument("--traces", type=Path, metavar="DIR", help="tune on the validation problems of its own store")
+    flags.add_problems(parser, required=False)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="write the tuned bundle here")
+    flags.add_generation(parser)
+
+
+def tune(arguments: Arguments) -> Output | None:
+    """Choose a bundle's default settings on validation problems, and record the verdict."""
+    from lrs.core.bundle_files import check_destination
+    from lrs.evaluation.compare import unseen
+    from lrs.evaluation.tune import tune
+    from lrs.training.fit import tuned
+    from lrs.training.store import TraceStore
+    from lrs.training.train import Training
+
+    if bool(arguments.problems) == bool(arguments.traces):
+        raise LRSError("give either --problems FILE or --traces DIR")
+    if not arguments.out and not Path(arguments.bundle).is_dir():
+        raise LRSError(f"{arguments.bundle!r} is not a folder to update: pass --out DIR")
+    out = arguments.out or Path(arguments.bundle)
+    check_destination(out)
+    bundle, model = flags.bundle_of(arguments)
+    if arguments.problems:
+        problems, _ = unseen(flags.problems_of(arguments), [bundle], None, 0)
+        return saved(tune(bundle, _runner(arguments, model, None), problems), out)
+    store, made = TraceStore(arguments.traces), bundle.training
+    if store.settings["sampling"] is None or made.get("traces", {}).get("problems") != store.settings["problems"]:
+        raise LRSError(f"{arguments.traces} does not hold this bundle's problems with their answers: pass --problems")
+    options = TrainOptions(validation_share=made["validation_share"])
+    training = Training(options, flags.read_options(arguments, EngineOptions()), made["seed"], arguments.grader)
+    return saved(tuned(bundle, training, store), out)
+
+
+COMMANDS = {"tune": (configure_tune, tune), "eval": (configure_eval, evaluate)}

@@ -1,0 +1,100 @@
+"""Flags made from option dataclasses, and what a command hands back."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple, TypeVar
+
+from lrs.core.settings import Settings
+from lrs.engines.options import EngineOptions
+from lrs.engines.protocol import Sampling
+
+DEFAULT_BUNDLE = "smollm2-360m"
+TYPES = {"int": int, "float": float, "str": str}
+Options = TypeVar("Options")
+Parser = argparse.ArgumentParser
+Arguments = argparse.Namespace
+
+
+class Output(NamedTuple):
+    data: Any
+    """printed by --json"""
+    text: str
+    passed: bool = True
+
+
+def add_options(parser: Parser, kind: type, only: Sequence[str] = ()) -> None:
+    """A flag per field, with the field's docstring as its help. A flag that is not given is None."""
+    helps = dict(re.findall(r'^    (\w+): .*\n    """(.*)"""', inspect.getsource(kind), re.MULTILINE))
+    group = parser.add_argument_group(re.sub("Options|Style", "", kind.__name__).lower())
+    for field in fields(kind):
+        if not only or field.name in only:
+            type_name = str(field.type).split()[0]
+            shown = "" if field.default is None or kind is Settings else f" (default: {field.default})"
+            how: Any = {"type": TYPES[type_name]} if type_name in TYPES else {"action": argparse.BooleanOptionalAction}
+            group.add_argument("--" + field.name.replace("_", "-"), help=helps[field.name] + shown, **how)
+
+
+def given(arguments: Arguments, kind: Any) -> dict[str, Any]:
+    return {f.name: value for f in fields(kind) if (value := getattr(arguments, f.name, None)) is not None}
+
+
+def read_options(arguments: Arguments, defaults: Options) -> Options:
+    return replace(defaults, **given(arguments, defaults))  # type: ignore[type-var]
+
+
+def add_columns(parser: Parser, *roles: str) -> None:
+    for role in roles:
+        parser.add_argument(f"--{role}-column", metavar="NAME", help=f"the column that holds the {role}")
+
+
+def add_problems(parser: Parser, required: bool = True) -> None:
+    parser.add_argument("--problems", required=required, metavar="FILE", help="a file, a Hub dataset or a preset")
+    add_columns(parser, "problem", "answer")
+    add_grader(parser)
+
+
+def add_grader(parser: Parser) -> None:
+    parser.add_argument("--grader", help="auto (default), math, choice, exact, FILE.py:FUNCTION or MODULE:FUNCTION")
+
+
+def add_bundle(parser: Parser) -> None:
+    parser.add_argument(
+        "--bundle", default=DEFAULT_BUNDLE, help=f"a shipped name, a folder or a Hub id (default: {DEFAULT_BUNDLE})"
+    )
+    parser.add_argument("--model", help="by default, the model that the bundle was trained on")
+
+
+def add_generation(parser: Parser, sampling: Sequence[str] = ()) -> None:
+    add_options(parser, Sampling, sampling)
+    add_options(parser, EngineOptions)
+
+
+def problems_of(arguments: Arguments) -> Any:
+    from lrs.tasks.problems import read_problems
+
+    return read_problems(arguments.problems, arguments.problem_column, arguments.answer_column)
+
+
+def bundle_of(arguments: Arguments) -> Any:
+    """The bundle with the settings that were given, and the name of the model to run."""
+    from lrs.core.bundle_files import load
+
+    bundle = load(arguments.bundle).with_settings(**given(arguments, Settings))
+    return bundle, arguments.model or bundle.model.id
+
+
+def aligned(rows: Iterable[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
+    )
+
+
+def figure(value: float | None, form: str = ".3f") -> str:
+    return "undefined" if value is None else format(value, form)

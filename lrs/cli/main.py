@@ -1,0 +1,78 @@
+"""The `lrs` command."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from typing import Any, NoReturn
+
+from lrs import __version__
+from lrs.cli import evaluation, inspection, training
+from lrs.errors import LRSError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message} (see {self.prog} --help)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="lrs", description="Latent reward steering for reasoning models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (inspection, training, evaluation):
+        for name, (configure, run) in module.COMMANDS.items():
+            command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+            command.add_argument("--json", action="store_true", help="print the result alone, as JSON")
+            command.set_defaults(run=run)
+            configure(command)
+    return parser
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Libraries and their child processes log to stdout, which is for the result alone."""
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        if sys.__stdout__:
+            sys.__stdout__.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def _printable(text: str) -> str:
+    """Model text and file contents must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
+def _one_line_warning(message: Any, *details: Any, **more: Any) -> str:
+    return f"warning: {message}\n"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = build_parser().parse_args(argv)
+    warnings.formatwarning = _one_line_warning
+    try:
+        with _stdout_to_stderr():
+            output = arguments.run(arguments)
+        if output is not None:
+            print(json.dumps(output.data, indent=2) if arguments.json else _printable(output.text), flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(1)
+    except (LRSError, OSError) as error:
+        sys.exit(_printable(f"error: {error}"))
+    except KeyboardInterrupt:
+        sys.exit(130)
+    if output is not None and not output.passed:
+        sys.exit(1)

@@ -1,0 +1,51 @@
+"""Faster bf16 decoding on CPUs, for models that we load ourselves."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+ATTENTION = "lrs_grouped"
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """For one new token, two batched products beat the CPU's fused attention by about 2x."""
+    batch, heads, length, width = query.shape
+    is_plain = all(options.get(name) is None for name in ("softcap", "position_bias"))
+    if length > 1 or mask is None or mask.dtype != torch.bool or mask.shape[1] > 1 or not is_plain:
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    grouped = query.reshape(batch, key.shape[1], -1, width) * (options.get("scaling") or width**-0.5)
+    weights = (grouped @ key.mT).float().masked_fill_(~mask, -torch.inf).softmax(-1)
+    return (weights.to(value.dtype) @ value).view(batch, 1, heads, -1), None
+
+
+def _packed_linear(layer: nn.Linear, packed: Tensor, inputs: Tensor) -> Tensor:
+    if inputs.requires_grad:
+        return nn.functional.linear(inputs, layer.weight, layer.bias)
+    return torch.ops.mkldnn._linear_pointwise(inputs, packed, layer.bias, "none", [], "")
+
+
+def has_fast_bf16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def tune_for_cpu(model: PreTrainedModel) -> None:
+    """Pack the weights for oneDNN once, where stock torch repacks them in every call."""
+    if model.device.type != "cpu" or model.dtype != torch.bfloat16 or not has_fast_bf16():
+        return
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64)
+            layer.forward = functools.partial(_packed_linear, layer, packed)  # type: ignore[method-assign]
+    if model.config._attn_implementation == "sdpa":
+        AttentionInterface.register(ATTENTION, _attend)
+        AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+        model.set_attn_implementation(ATTENTION)

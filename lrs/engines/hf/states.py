@@ -1,0 +1,86 @@
+"""Hidden states and rewards of existing text."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+
+from lrs.core.bundle import Bundle, ModelInfo
+from lrs.core.bundle_files import load
+from lrs.core.site import split_output
+from lrs.engines.layers import decoder_layers, followed_by, replaced
+from lrs.errors import LRSError
+
+
+class _LayerReached(Exception):
+    pass
+
+
+class TokenScores(NamedTuple):
+    """One entry per token after the prompt."""
+
+    reward: Tensor
+    codes: Tensor
+    gradient: Tensor
+    """at the codes: the direction that steering would take"""
+    score: float | None
+    """leaves out the last token, as a trace does"""
+
+
+def unwrapped(model: nn.Module) -> PreTrainedModel:
+    """The Transformers model inside PEFT, `torch.compile` and like wrappers."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            if module.config.is_encoder_decoder:
+                raise LRSError("only decoder-only models can be steered, and this one is an encoder-decoder")
+            return module
+    raise LRSError(f"expected a Transformers model, got {type(model).__name__}")
+
+
+def decoder_layer(model: PreTrainedModel, layer: int) -> nn.Module:
+    info = ModelInfo.of(model.config)
+    info.check_layer(layer)
+    return decoder_layers(model.get_decoder(), info.num_layers)[layer]
+
+
+@torch.no_grad()
+def layer_states(model: PreTrainedModel, layer: int, sequences: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Each sequence's states after `layer`, from one pass that stops there."""
+    found = []
+
+    def stop(output: Any) -> None:
+        found.append(split_output(output)[0])
+        raise _LayerReached
+
+    # Padding on the right needs no mask: a causal model never looks at it.
+    ids = pad_sequence([torch.tensor(sequence) for sequence in sequences], batch_first=True).to(model.device)
+    block = decoder_layer(model, layer)
+    with replaced(block, "forward", followed_by(block.forward, stop)), suppress(_LayerReached):
+        model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
+    return [states[: len(sequence)] for states, sequence in zip(found[0], sequences, strict=True)]
+
+
+def score(
+    model: nn.Module, bundle: Bundle | str | os.PathLike[str], input_ids: Tensor | Sequence[int], prompt_length: int
+) -> TokenScores:
+    """Rewards, codes and gradients of one unpadded sequence, whose first `prompt_length` tokens are its prompt."""
+    bundle, inner = load(bundle), unwrapped(model)
+    bundle.check_model(ModelInfo.of(inner.config))
+    ids = torch.atleast_2d(torch.as_tensor(input_ids))
+    if ids.dim() != 2 or len(ids) != 1:
+        raise LRSError(f"lrs.score takes one sequence; input_ids has shape {tuple(ids.shape)}")
+    if not 0 <= prompt_length < ids.shape[1]:
+        raise LRSError(f"prompt_length must be from 0 to {ids.shape[1] - 1} for these ids; got {prompt_length}")
+    (states,) = layer_states(inner, bundle.layer, ids.tolist())
+    codes, _ = bundle.network.sae.encode(states[prompt_length:].cpu())
+    reward_model = bundle.network.reward
+    features, tape = reward_model.forward(codes)
+    reward = reward_model.logit(features).sigmoid()
+    return TokenScores(reward, codes, reward_model.gradient(tape), bundle.scorer(reward[:-1].tolist()))

@@ -1,0 +1,65 @@
+"""An engine that keeps its answers on disk, so that a rerun generates only what is missing."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from lrs.core.bundle import Bundle
+from lrs.core.prompt import Chat
+from lrs.core.settings import Settings
+from lrs.engines.options import EngineOptions
+from lrs.engines.protocol import Completion, Engine, Sampling
+from lrs.files import write_file
+
+CHUNK = 256
+
+
+class ResumableEngine:
+    """Opens the real engine only when it is needed. Without a folder, it keeps nothing."""
+
+    def __init__(
+        self, options: EngineOptions, model: str, bundle: Bundle | None, folder: Path | None, label: str = "generating"
+    ) -> None:
+        self.options, self.model, self.bundle, self.folder, self.label = options, model, bundle, folder, label
+        self._engine: Engine | None = None
+
+    def generate(
+        self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
+    ) -> list[list[Completion]]:
+        order = sorted(range(len(chats)), key=lambda index: len(chats[index].plain_text()))
+        size = max(1, CHUNK // sampling.samples)
+        answered: dict[int, list[Completion]] = {}
+        with tqdm(desc=self.label, total=len(chats), unit="prompt", leave=False, mininterval=1) as bar:
+            for start in range(0, len(order), size):
+                indices = order[start : start + size]
+                seeded = replace(sampling, seed=sampling.seed_for(start))
+                answered |= zip(
+                    indices, self._chunk([chats[index] for index in indices], seeded, steering), strict=True
+                )
+                bar.update(len(indices))
+        return [answered[index] for index in range(len(chats))]
+
+    def _chunk(self, chats: list[Chat], sampling: Sampling, steering: Settings | None) -> list[list[Completion]]:
+        bundle = self.bundle if steering else None
+        weights = bundle and [bundle.network.digest(), bundle.layer, asdict(bundle.scorer)]
+        job = [asdict(self.options), self.model, weights, [asdict(chat) for chat in chats], asdict(sampling)]
+        name = hashlib.sha256(json.dumps([*job, steering and asdict(steering)]).encode()).hexdigest()[:24]
+        path = self.folder and self.folder / f"{name}.json"
+        if path and path.exists():
+            return [[Completion(**answer) for answer in group] for group in json.loads(path.read_bytes())]
+        self._engine = self._engine or self.options.open(self.model, self.bundle)
+        groups = self._engine.generate(chats, sampling, steering)
+        if path:
+            write_file(path, json.dumps([[asdict(answer) for answer in group] for group in groups]).encode())
+        return groups
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.close()
+        self._engine = None

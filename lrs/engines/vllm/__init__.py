@@ -1,0 +1,4 @@
+"""Steering inside stock vLLM. Imported by every vLLM process, so it loads nothing."""
+
+KEY = "latent_steering"
+"""in `additional_config`, on outputs and in responses"""

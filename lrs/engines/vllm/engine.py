@@ -1,0 +1,76 @@
+"""The engine for vLLM inside this process."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+from collections.abc import Sequence
+from typing import Any
+
+from lrs.core.bundle import Bundle
+from lrs.core.bundle_files import save
+from lrs.core.prompt import Chat
+from lrs.core.settings import Settings
+from lrs.engines.protocol import Completion, Sampling
+from lrs.engines.vllm import KEY
+from lrs.engines.vllm.catalog import request_arguments
+from lrs.engines.vllm.plugin import register
+from lrs.errors import LRSError
+
+
+class VLLMEngine:
+    def __init__(self, model: str, bundle: Bundle | None = None, **arguments: Any) -> None:
+        if importlib.util.find_spec("vllm") is None:
+            raise LRSError("the vllm engine needs the vllm extra: pip install '.[vllm]' in the project's folder")
+        from vllm import LLM
+
+        register()
+        self.has_bundle = bundle is not None
+        if bundle is not None:
+            # Workers read a folder, and this bundle may exist only in memory.
+            self._folder = tempfile.TemporaryDirectory(prefix="lrs-")
+            save(bundle, self._folder.name)
+            arguments["additional_config"] = arguments.get("additional_config", {}) | {KEY: self._folder.name}
+        self.llm = LLM(model, **arguments)
+        self.tokenizer = self.llm.get_tokenizer()
+
+    def generate(
+        self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
+    ) -> list[list[Completion]]:
+        from vllm import SamplingParams
+
+        if steering is None and self.has_bundle:
+            steering = Settings(mode="off")
+        prompts = [{"prompt_token_ids": chat.token_ids(self.tokenizer)} for chat in chats]
+        parameters = [
+            SamplingParams(
+                n=sampling.samples,
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                seed=sampling.seed_for(index),
+                extra_args=steering and request_arguments(steering),
+            )
+            for index in range(len(chats))
+        ]
+        return [
+            [_completion(request.prompt_token_ids, output) for output in request.outputs]
+            for request in self.llm.generate(prompts, parameters, use_tqdm=False)
+        ]
+
+    def close(self) -> None:
+        """Give back the GPU's memory."""
+        self.llm.llm_engine.engine_core.shutdown()
+
+
+def _completion(prompt_ids: list[int], output: Any) -> Completion:
+    result = dict(getattr(output, KEY, {}))
+    return Completion(
+        text=output.text,
+        truncated=output.finish_reason == "length",
+        tokens=len(output.token_ids),
+        prompt_ids=prompt_ids,
+        token_ids=list(output.token_ids),
+        confidence=result.pop("confidence", None),
+        steering=result,
+    )

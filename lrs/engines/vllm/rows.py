@@ -1,0 +1,113 @@
+"""The worker's bookkeeping: which rows of each forward pass are steered, and how.
+
+State lives in vLLM's own request slots. A new request overwrites its slot, so nothing needs freeing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lrs.core.site import Site, top_probability
+from lrs.engines.vllm import entries
+from lrs.engines.vllm.catalog import Choice
+from lrs_kernels.layout import SETTING_COLUMNS
+
+
+class Replay(NamedTuple):
+    """What a preempted request needs while its generated tokens are recomputed as a prefill."""
+
+    positions: NDArray[np.intp]
+    """where it was steered"""
+    row: tuple[float, ...]
+    confidence: float
+    """of its newest token"""
+
+
+class Rows:
+    def __init__(self, sites: list[Site], slots: int) -> None:
+        self.sites = sites
+        self.device = sites[0].settings.device
+        self.settings = np.zeros((slots, SETTING_COLUMNS), dtype=np.float32)
+        self.site_of = np.zeros(slots, dtype=np.intp)
+        self.first_scored = np.zeros(slots, dtype=np.int32)
+        self.is_on = np.zeros(slots, dtype=np.bool_)
+        self.confidence = torch.ones(slots, dtype=torch.float32, device=self.device)
+        self.replays: dict[int, Replay] = {}
+        self.batch: Any = None
+        """the batch whose logits come next; None while every row is off"""
+        self.is_clear = True
+
+    def admit(self, slot: int, choice: Choice, prompt_length: int, history: Sequence[int]) -> None:
+        """`history` has an entry for each token that the request generated before it was preempted."""
+        settings = choice.settings
+        self.settings[slot], self.site_of[slot] = settings.row(), choice.position
+        self.is_on[slot] = settings.mode != "off"
+        self.first_scored[slot] = prompt_length + max(len(history) - 1, 0)
+        self.replays.pop(slot, None)
+        if history and settings.mode == "steer":
+            past = entries.unpack(history)
+            forced = replace(settings, reward_threshold=1).row()
+            self.replays[slot] = Replay(prompt_length + np.flatnonzero(past.fired), forced, float(past.confidence[-1]))
+
+    def clear(self) -> None:
+        self.batch = None
+        if not self.is_clear:
+            for site in self.sites:
+                site.settings.zero_()
+        self.is_clear = True
+
+    def before_forward(self, batch: Any) -> None:
+        """Write every row that the forward pass will see, padding included."""
+        slots = batch.idx_mapping_np
+        if not self.is_on[slots].any():
+            self.clear()
+            return
+        self.batch, self.is_clear = batch, False
+        count = batch.num_tokens_after_padding
+        # Fresh each step: with async scheduling, the last step's copy may still be in flight.
+        staged = torch.zeros(
+            len(self.sites), count, SETTING_COLUMNS, dtype=torch.float32, pin_memory=self.device.type == "cuda"
+        )
+        rows = staged.numpy()
+        ends = batch.query_start_loc_np[1 : len(slots) + 1]
+        # One scheduled token does not mean decode: only the position tells.
+        is_generated = batch.num_computed_tokens_np + batch.num_scheduled_tokens > self.first_scored[slots]
+        decoding = slots[is_generated]
+        rows[self.site_of[decoding], ends[is_generated] - 1] = self.settings.take(decoding, axis=0)
+        if self.replays:
+            self._replay(batch, rows)
+        confidence = self.confidence.index_select(0, batch.idx_mapping)
+        for index, site in enumerate(self.sites):
+            site.settings[:count].copy_(staged[index], non_blocking=True)
+            site.confidence.index_copy_(0, batch.logits_indices, confidence)
+
+    def _replay(self, batch: Any, rows: NDArray[np.float32]) -> None:
+        for index in np.flatnonzero(np.isin(batch.idx_mapping_np, list(self.replays))):
+            slot = int(batch.idx_mapping_np[index])
+            replay, start = self.replays[slot], batch.num_computed_tokens_np[index]
+            end = start + batch.num_scheduled_tokens[index]
+            positions = replay.positions[slice(*replay.positions.searchsorted([start, end]))]
+            rows[self.site_of[slot], batch.query_start_loc_np[index] + positions - start] = replay.row
+            if end > self.first_scored[slot]:
+                self.confidence[slot].fill_(replay.confidence)
+                del self.replays[slot]
+
+    def after_logits(self, logits: Tensor) -> tuple[list[str], Tensor] | None:
+        """Each request's entry, on its way to the host: read it only after vLLM's own copy is done."""
+        batch, self.batch = self.batch, None
+        if batch is None:
+            return None
+        confidence = top_probability(logits)
+        self.confidence.index_copy_(0, batch.idx_mapping, confidence)
+        results = self.sites[0].results.index_select(0, batch.logits_indices)
+        for site in self.sites[1:]:
+            # A row is off at all sites but its own, and an off row's results are zero.
+            results += site.results.index_select(0, batch.logits_indices)
+        return batch.req_ids, entries.pack(results, confidence).to("cpu", non_blocking=True)

@@ -1,0 +1,167 @@
+"""The worker: attaches the op before compilation, feeds it each step, and proves that it runs."""
+
+from __future__ import annotations
+
+import dataclasses
+import dis
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.distributed import get_tp_group
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from lrs.core.bundle_files import checksum, load
+from lrs.core.settings import Settings
+from lrs.core.site import NOT_RUN, Site, split_output
+from lrs.engines.layers import decoder_layers, followed_by
+from lrs.engines.vllm import hooks
+from lrs.engines.vllm.catalog import Catalog, Served
+from lrs.engines.vllm.rows import Rows
+from lrs.errors import LRSError
+
+_OUTPUT_FIELDS = [field.name for field in dataclasses.fields(ModelRunnerOutput)]
+
+
+@dataclasses.dataclass
+class SteeredOutput(ModelRunnerOutput):
+    """vLLM's class has slots, so the entries travel in a subclass."""
+
+    lrs_entries: tuple[list[str], list[int]] | None = None
+
+
+class PendingOutput(AsyncModelRunnerOutput):
+    def __init__(self, inner: Any, request_ids: list[str], entries: Tensor) -> None:
+        self.inner, self.request_ids, self.entries = inner, request_ids, entries
+
+    def get_output(self) -> SteeredOutput:
+        output = self.inner.get_output()
+        fields = {name: getattr(output, name) for name in _OUTPUT_FIELDS}
+        return SteeredOutput(**fields, lrs_entries=(self.request_ids, self.entries.tolist()))
+
+    def get_kv_connector_output(self) -> Any:
+        return self.inner.get_kv_connector_output()
+
+
+def carries_residual(layer_class: type[nn.Module]) -> bool:
+    """Whether the state between such layers is `hidden + residual`.
+
+    Granite and Cohere layers return a residual too, but `hidden` already includes it. The
+    difference is whether the next layer reads the residual before it overwrites it.
+    """
+    forward = inspect.unwrap(layer_class.forward)
+    if "residual" not in inspect.signature(forward).parameters:
+        return False
+    for instruction in dis.get_instructions(forward):
+        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+        if "residual" in names and ("FAST" in instruction.opname or instruction.opname.endswith("DEREF")):
+            # Python 3.13 joins two steps in one, such as STORE_FAST_LOAD_FAST.
+            steps = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
+            return steps[names.index("residual")] == "LOAD"
+    return False
+
+
+def _attach(layer: nn.Module, key: str) -> None:
+    has_residual = carries_residual(type(layer))
+
+    def steer(output: Any) -> None:
+        torch.ops.lrs.step(*split_output(output, has_residual), key)
+
+    layer.forward = followed_by(layer.forward, steer)
+
+
+class SteeringWorker:
+    """Mixed into whichever worker class vLLM chose for the platform."""
+
+    vllm_config: Any
+    model_runner: Any
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        hooks.require("worker")
+        super().load_model(*args, **kwargs)  # type: ignore[misc]
+        config, runner = self.vllm_config, self.model_runner
+        model = runner.get_model()
+        text_stack = model.get_language_model() if hasattr(model, "get_language_model") else model
+        layers = decoder_layers(text_stack, config.model_config.hf_text_config.num_hidden_layers)
+        self.lrs_catalog = Catalog(config.additional_config)
+        sites = [self._lrs_site(served) for served in self.lrs_catalog.bundles]
+        for served, site in zip(self.lrs_catalog.bundles, sites, strict=True):
+            _attach(layers[served.layer], site.key)
+        self.lrs_rows = Rows(sites, config.scheduler_config.max_num_seqs)
+        self._lrs_pending: tuple[list[str], Tensor] | None = None
+        self._lrs_plain_dummy_run = runner._dummy_run
+        hooks.wrap(runner, "prepare_inputs", self._lrs_prepare_inputs)
+        hooks.wrap(runner, "_dummy_run", self._lrs_dummy_run)
+        hooks.wrap(runner.model_state, "compute_sample_logits", self._lrs_compute_logits)
+
+    def _lrs_site(self, served: Served) -> Site:
+        config = self.vllm_config
+        if checksum(served.source) != served.checksum:
+            raise LRSError(f"bundle {served.source!r} differs on this worker from the one that the server opened")
+        rows = max(
+            config.scheduler_config.max_num_batched_tokens, config.compilation_config.max_cudagraph_capture_size or 0
+        )
+        # Cached graphs hold the key, so it must be the same in every run.
+        key = f"vllm-{served.name}-{served.checksum}"
+        return Site(load(served.source).network, self.model_runner.device, rows, key)
+
+    def _lrs_prepare_inputs(self, original: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
+        batch = original(scheduler_output, *args, **kwargs)
+        for request in scheduler_output.scheduled_new_reqs:
+            self.lrs_rows.admit(
+                self.model_runner.req_states.req_id_to_index[request.req_id],
+                self.lrs_catalog.choose(getattr(request.sampling_params, "extra_args", None)),
+                request.prompt_len,
+                getattr(request, "lrs_history", ()),  # vLLM's warm-up requests bypass the scheduler
+            )
+        self.lrs_rows.before_forward(batch)
+        return batch
+
+    def _lrs_dummy_run(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self.lrs_rows.clear()
+        return original(*args, **kwargs)
+
+    def _lrs_compute_logits(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        logits = original(*args, **kwargs)
+        self._lrs_pending = self.lrs_rows.after_logits(logits)
+        return logits
+
+    def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
+        output = super().sample_tokens(*args, **kwargs)  # type: ignore[misc]
+        if self.lrs_rows.batch is not None:
+            raise LRSError("this model samples without compute_sample_logits, so steering cannot see its confidence")
+        pending, self._lrs_pending = self._lrs_pending, None
+        return output if pending is None else PendingOutput(output, *pending)
+
+    def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+        times = super().compile_or_warm_up_model(*args, **kwargs)  # type: ignore[misc]
+        self._lrs_prove_op_runs()
+        return times
+
+    @torch.inference_mode()
+    def _lrs_prove_op_runs(self) -> None:
+        """Score one token through the compiled and captured model."""
+        rows = self.lrs_rows
+        rows.is_clear = False
+        for site in rows.sites:
+            site.settings[0] = site.settings.new_tensor(Settings(mode="score").row())
+            site.results.fill_(NOT_RUN)
+        self._lrs_plain_dummy_run(1)
+        rows.clear()
+        for served, site in zip(self.lrs_catalog.bundles, rows.sites, strict=True):
+            if site.results[0, 1] == NOT_RUN:
+                raise LRSError(
+                    f"this model's forward pass does not call its layer {served.layer}, so it cannot be steered: "
+                    "try --model-impl transformers, or drop --latent-steering"
+                )
+            rewards = get_tp_group().all_gather(site.results[0, :1].clone(), dim=0)
+            if not torch.allclose(rewards, rewards[0], atol=1e-5, equal_nan=True):
+                raise LRSError(
+                    f"each tensor-parallel rank holds only a part of this model's state after layer {served.layer}: "
+                    "drop --tensor-parallel-size, or try --model-impl transformers"
+                )
+
+
+def __getattr__(name: str) -> type:
+    return hooks.extended_class(name, SteeringWorker)

@@ -1,0 +1,1 @@
+"""Paired comparisons, their reports, and the trace viewer."""

@@ -1,0 +1,87 @@
+"""`lrs eval`: paired arms on problems that the bundle has not seen."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from lrs.core.bundle import Bundle
+from lrs.errors import LRSError
+from lrs.evaluation.arms import Answers, Arm, Runner
+from lrs.evaluation.statistics import accuracy_interval, auroc, paired, pass_at_k
+from lrs.tasks.problems import Problem, problem_key
+
+
+def unseen(
+    problems: Sequence[Problem], bundles: Iterable[Bundle], limit: int | None, seed: int, shown: Sequence[Problem] = ()
+) -> tuple[list[Problem], dict[str, int]]:
+    """A seeded choice of distinct problems that no bundle has seen and no prompt shows, and what was left out."""
+    if limit is not None and limit < 1:
+        raise LRSError("limit must be at least 1")
+    seen = {key for bundle in bundles for key in bundle.seen_problems} | {problem_key(p.text) for p in shown}
+    fresh = [problem for problem in problems if problem_key(problem.text) not in seen]
+    distinct = list({problem_key(problem.text): problem for problem in fresh}.values())
+    if not distinct:
+        raise LRSError(f"the bundle was trained or tuned on all {len(problems)} of these problems: use others")
+    left_out = {"seen": len(problems) - len(fresh), "repeated": len(fresh) - len(distinct)}
+    return random.Random(seed).sample(distinct, limit) if limit and limit < len(distinct) else distinct, left_out
+
+
+def _ranking(answers: Answers) -> dict[str, float | None]:
+    """How well each signal tells right from wrong: over all answers, and among one problem's samples."""
+    signals = {
+        "reward": lambda completion: completion.steering["score"] or 0.0,
+        "confidence": lambda completion: np.log(completion.confidence).mean(),
+        "shortness": lambda completion: -completion.tokens,
+    }
+    right, figures = answers.where("correct"), {}
+    for name, signal in signals.items():
+        scores = np.array([[signal(completion) for completion in row] for row in answers.completions])
+        figures[name] = auroc(right.ravel(), scores.ravel())
+        if within := [value for value in map(auroc, right, scores) if value is not None]:
+            figures[f"{name}_within_problem"] = float(np.mean(within))
+    return figures
+
+
+def describe(answers: Answers, base: Answers | None) -> dict[str, Any]:
+    right = answers.where("correct")
+    completions = [completion for row in answers.completions for completion in row]
+    scored = sum(completion.steering.get("scored_tokens", 0) for completion in completions)
+    figures: dict[str, Any] = {
+        "accuracy": float(right.mean()),
+        "accuracy_ci95": accuracy_interval(right),
+        "tokens": float(np.mean([completion.tokens for completion in completions])),
+        "truncated": int(answers.where("truncated").sum()),
+        "timeouts": int(answers.where("timeout").sum()),
+        "steered_share": sum(c.steering.get("steered_tokens", 0) for c in completions) / max(scored, 1),
+    }
+    if (samples := right.shape[1]) > 1:
+        sizes = sorted({2**power for power in range(samples.bit_length())} | {samples})
+        figures["pass_at_k"] = {str(k): pass_at_k(right, k) for k in sizes}
+    if scored:
+        figures["auroc"] = _ranking(answers)
+    if base is not None:
+        figures |= paired(base.where("correct"), right)._asdict()
+        finished = ~(answers.where("truncated") | base.where("truncated")).any(axis=1)
+        if finished.any():
+            among = paired(base.where("correct")[finished], right[finished])
+            figures["both_finished"] = {"n": int(finished.sum())} | among._asdict()
+    return figures
+
+
+def compare(runner: Runner, arms: Mapping[str, Arm], problems: Sequence[Problem]) -> dict[str, Any]:
+    """`arms` must include `base`. Gains are shares, so 0.05 is five points."""
+    answers = {name: runner.run(name, arm, problems) for name, arm in arms.items()}
+    figures = {name: describe(found, None if name == "base" else answers["base"]) for name, found in answers.items()}
+    for name, found in answers.items():
+        if bundle := arms[name].bundle:
+            figures[name]["settings"] = asdict(bundle.settings)
+        if "steered" in answers and name not in ("base", "steered"):
+            figures[name]["steered_lead"] = paired(
+                found.where("correct"), answers["steered"].where("correct")
+            )._asdict()
+    return {"n": len(problems), "model": runner.model, "sampling": asdict(runner.sampling), "arms": figures}

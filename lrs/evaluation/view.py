@@ -1,0 +1,102 @@
+"""One prompt's base and steered answers as a page, token by token."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lrs.core.bundle import Bundle
+from lrs.core.bundle_files import load
+from lrs.core.settings import Settings
+from lrs.engines.hf.engine import HFEngine
+from lrs.engines.hf.states import unwrapped
+from lrs.engines.protocol import Completion, Recording, Sampling
+from lrs.evaluation.page import Markup, Page, table, tag
+
+FEATURES_PER_TOKEN, FEATURES_LISTED = 3, 10
+
+
+def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
+    """Each token's text. A character that spans tokens goes to the one that completes it."""
+    pieces, shown = [], 0
+    for end in range(1, len(ids) + 1):
+        start = max(shown - 4, 0)  # a few tokens of context decide leading spaces
+        before, after = tokenizer.decode(ids[start:shown]), tokenizer.decode(ids[start:end])
+        is_whole = not after.endswith("\ufffd") or end - shown >= 4 or end == len(ids)
+        pieces.append(after[len(before) :] if is_whole else "")
+        shown = end if is_whole else shown
+    return pieces
+
+
+def _colour(reward: float) -> str:
+    """Orange below one half and blue above, which colour-blind readers can tell apart."""
+    return f"background: rgba({'47, 129, 247' if reward >= 0.5 else '240, 136, 62'}, {abs(reward - 0.5) * 1.3:.2f})"
+
+
+def _shifts(bundle: Bundle, settings: Settings, completion: Completion) -> Tensor:
+    assert completion.states is not None
+    codes, _ = bundle.network.sae.encode(completion.states)
+    shift = bundle.network.shift(codes, bundle.network.reward.forward(codes)[1], [settings.step_size] * settings.steps)
+    return shift * torch.tensor(completion.steering["steered"])[:, None]
+
+
+def _column(title: str, completion: Completion, pieces: list[str], moves: list[str]) -> Markup:
+    result = completion.steering
+    tokens = [
+        tag("span", piece, style=_colour(reward), title=f"reward {reward:.2f}{move * fired}", class_="steered" * fired)
+        for piece, reward, fired, move in zip(pieces, result["reward"], result["steered"], moves, strict=False)
+    ]
+    score = "no score" if result["score"] is None else f"score {result['score']:.2f}"
+    facts = (
+        f"{score}, {completion.tokens} tokens, {result['steered_tokens']} steered" + ", cut off" * completion.truncated
+    )
+    text = tag("div", *tokens, pieces[-1] if completion.truncated else "", class_="text")
+    return tag("section", tag("h2", title), tag("p", facts, class_="note"), text)
+
+
+def view(
+    model: nn.Module,
+    tokenizer: Any,
+    bundle: Bundle | str | os.PathLike[str],
+    prompt: str,
+    max_tokens: int = 512,
+    **settings: Any,
+) -> Page:
+    """Answer `prompt` greedily, without and with steering."""
+    bundle = load(bundle)
+    steering = bundle.settings.updated(settings | {"mode": "steer"})
+    engine = HFEngine(unwrapped(model), tokenizer, bundle, recording=Recording(bundle.layer))
+    base, steered = (
+        engine.generate([bundle.prompt.chat(prompt)], Sampling(max_tokens), steering.updated({"mode": mode}))[0][0]
+        for mode in ("score", "steer")
+    )
+    base_pieces, pieces = (_pieces(tokenizer, completion.token_ids or []) for completion in (base, steered))
+    shifts, ids = _shifts(bundle, steering, steered), bundle.network.sae.feature_ids.tolist()
+    moves = [
+        "".join(
+            f"\nfeature {ids[index]}: {shift[index]:+.3f}"
+            for index in shift.abs().topk(min(FEATURES_PER_TOKEN, len(ids))).indices
+        )
+        for shift in shifts
+    ]
+    columns = _column("Base", base, base_pieces, [""] * base.tokens), _column("Steered", steered, pieces, moves)
+    legend = "Blue is a high reward and orange a low one. Underlined tokens were steered. Hover over a token for more."
+    parts = [tag("p", prompt, class_="text"), tag("div", *columns, class_="columns"), tag("p", legend, class_="note")]
+    if shifts.any():
+        rows = [
+            [
+                ids[index],
+                f"{shifts[:, index].abs().mean():.3f}",
+                f"{shifts[:, index].mean():+.3f}",
+                repr(pieces[shifts[:, index].abs().argmax()]),
+            ]
+            for index in shifts.abs().sum(0).topk(min(FEATURES_LISTED, len(ids))).indices.tolist()
+        ]
+        parts += [
+            tag("h2", "SAE features that moved most"),
+            table([["feature", "mean size", "mean change", "most at"], *rows]),
+        ]
+    return Page("Steering trace", parts)

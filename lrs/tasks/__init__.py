@@ -1,0 +1,1 @@
+"""Problem files, prompts and grading."""

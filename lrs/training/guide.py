@@ -1,0 +1,193 @@
+"""Training the guide head through the step and the frozen model, so that its gradient mends a trace.
+
+A classifier's gradient shows what wrong traces look like, not what would mend them. Here the loss is
+the steered model's likelihood of good solutions, backpropagated through the head's own gradient.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+from torch.nn.utils.rnn import pad_sequence
+
+from lrs.core.network import Network, moved
+from lrs.core.reward import Dense, RewardModel
+from lrs.core.sae import SAE
+from lrs.core.site import split_output
+from lrs.engines.hf.engine import HFEngine
+from lrs.engines.hf.prefill import extend, prefill
+from lrs.engines.hf.states import decoder_layer
+from lrs.engines.layers import followed_by, replaced
+from lrs.errors import LRSError
+from lrs.tasks.problems import problem_key
+from lrs.training import ranks
+from lrs.training.corpus import Corpus
+from lrs.training.loop import Stage
+from lrs.training.options import TrainOptions
+from lrs.training.reward import StandardisedLayer
+from lrs.training.store import TraceStore
+
+STEP_SIZE = 1.0
+GRADIENT_FLOOR = 1.0
+UNITS = 512
+BATCH, BATCH_TOKENS, SOLUTION_TOKENS = 8, 2048, 1024
+BATCHES_PER_CHECK, VALIDATION_SOLUTIONS = 100, 128
+DRIFT_WEIGHT = 2.0
+ANCHOR_TRACES, ANCHOR_OPENING, ANCHOR_BATCH = 2048, 4, 128
+
+
+class Solution(NamedTuple):
+    problem: str
+    text: str
+
+
+class _Tokens(NamedTuple):
+    prompt: list[int]
+    solution: list[int]
+
+
+def own_solutions(corpus: Corpus) -> list[Solution]:
+    """The model's own right traces."""
+    traces = (trace for validation in (False, True) for trace in corpus.traces(validation))
+    return list(dict.fromkeys(Solution(trace.problem, trace.response) for trace in traces if trace.label >= 0.5))
+
+
+class GuideStage(Stage):
+    """An "epoch" here is `BATCHES_PER_CHECK` batches, since one pass can take hours."""
+
+    name = "guide"
+    patience = 6
+    learning_rate = 2e-3
+    weight_decay = 0.01
+    anchors: Tensor
+
+    def __init__(
+        self,
+        engine: HFEngine,
+        store: TraceStore,
+        sae: SAE,
+        corpus: Corpus,
+        solutions: Sequence[Solution],
+        options: TrainOptions,
+    ) -> None:
+        super().__init__()
+        self.engine, self.layer_index, self.prompt, self.sae = engine, store.layer, store.prompt, sae
+        self.layer = StandardisedLayer(sae, corpus, UNITS)
+        is_constant = options.recipe == "constant"
+        if is_constant:  # far above zero SiLU is linear, so the gradient is the same for every state
+            nn.init.constant_(self.layer.linear.bias, 1000)
+        # Started at zero, the head would give the layer below it nothing to learn from.
+        self.head = nn.Parameter(0.1 * torch.randn(UNITS))
+        self.directions = nn.Parameter(sae.decoder.clone())
+        self.register_buffer(
+            "anchors", torch.zeros(0) if is_constant else _anchors(corpus, solutions), persistent=False
+        )
+
+        chance = random.Random(int(torch.randint(2**31, ())))
+        training = [solution for solution in solutions if not corpus.is_held_out(solution.problem)]
+        validation = [solution for solution in solutions if corpus.is_held_out(solution.problem)]
+        if not validation and len(training) > 1:  # the solutions are of other problems than the traces
+            chance.shuffle(training)
+            validation = [training.pop() for _ in range(min(VALIDATION_SOLUTIONS, -(-len(training) // 10)))]
+        if not training or not validation:
+            raise LRSError("the guide needs at least two solved problems: add problems, or pass --guide-passes 0")
+        self.validation = self._batched(chance.sample(validation, min(len(validation), VALIDATION_SOLUTIONS)), chance)
+        self.schedule = [batch for _ in range(options.guide_passes) for batch in self._batched(training, chance)]
+        self.identity = [options.guide_passes, hashlib.sha256(json.dumps(solutions).encode()).hexdigest()]
+        self.epochs = -(-len(self.schedule) // BATCHES_PER_CHECK)
+
+    def _batched(self, solutions: list[Solution], chance: random.Random) -> list[list[Solution]]:
+        """Shuffled batches of like lengths, so that little work goes to padding."""
+        shuffled, batches = chance.sample(solutions, len(solutions)), []
+        for start in range(0, len(shuffled), 32 * BATCH):
+            pool = sorted(shuffled[start : start + 32 * BATCH], key=lambda s: len(s.text) + len(s.problem) / 8)
+            while pool:
+                size = min(BATCH, max(1, 3 * BATCH_TOKENS // len(pool[-1].text + " ")))  # about 3 letters a token
+                pool, batch = pool[:-size], pool[-size:]
+                batches.append(batch)
+        return chance.sample(batches, len(batches))
+
+    def _tokens(self, solution: Solution) -> _Tokens:
+        tokenizer = self.engine.tokenizer
+        ids = [*tokenizer.encode(solution.text, add_special_tokens=False), self.engine.stop_ids[-1]]
+        return _Tokens(self.prompt.chat(solution.problem).token_ids(tokenizer), ids[:SOLUTION_TOKENS])
+
+    def batches(self, epoch: int | None) -> Iterator[tuple[list[_Tokens], Tensor]]:
+        chosen = self.validation if epoch is None else self.schedule[epoch * BATCHES_PER_CHECK :][:BATCHES_PER_CHECK]
+        for batch in ranks.progress(chosen, "batches", leave=False):
+            anchors = self.anchors[:0]
+            if epoch is not None and len(self.anchors):
+                anchors = self.anchors[torch.randint(len(self.anchors), (ANCHOR_BATCH,))]
+            yield [self._tokens(solution) for solution in batch], anchors
+
+    def rate_factor(self, epoch: int, step: int) -> float:
+        done = epoch * BATCHES_PER_CHECK + step
+        return min(1, (done + 1) / 10, 2 * (1 - done / len(self.schedule)))
+
+    def network(self) -> Network:
+        """The guide alone: its value is always 0."""
+        # The gradient at raw codes grows with their scale, so the head is divided by it.
+        guide = self.head / self.layer.scale.mean()
+        reward = RewardModel((self.layer.served(),), torch.zeros_like(guide), guide.new_zeros(()), guide)
+        return Network(self.sae, reward, gradient_floor=GRADIENT_FLOOR, directions=self.directions)
+
+    def loss(self, batch: tuple[list[_Tokens], Tensor]) -> tuple[Tensor, float]:
+        sequences, anchors = ranks.share(batch[0]), batch[1]
+        if not sequences:
+            return torch.zeros(()), 0
+        device, model = self.head.device, self.engine.model
+        self.sae = self.sae if self.sae.mean.device == device else moved(self.sae, device)
+        network = self.network()
+
+        def correction(states: Tensor) -> tuple[Tensor, Tensor]:
+            codes, distance = network.sae.encode(states.to(device))
+            return network.correction(codes, distance, network.reward.forward(codes)[1], [STEP_SIZE]), distance
+
+        def steer(output: Any) -> None:
+            hidden, _ = split_output(output)
+            hidden += correction(hidden.clone())[0].to(hidden.device)
+
+        with torch.no_grad():
+            prompts = prefill(model, [sequence.prompt for sequence in sequences])
+        ids = pad_sequence([torch.tensor(s.solution) for s in sequences], batch_first=True, padding_value=-1)
+        ids, block = ids.to(model.device), decoder_layer(model, self.layer_index)
+        with replaced(block, "forward", followed_by(block.forward, steer)):
+            logits = extend(model, ids[:, :-1], prompts, every_logit=True).logits
+        # The first token is sampled unsteered, so it is never a target.
+        is_target = ids[:, 1:] >= 0
+        count = int(is_target.sum())
+        loss = cross_entropy(logits[is_target].float(), ids[:, 1:][is_target], reduction="sum").to(device)
+        if len(anchors):
+            drift, distance = correction(anchors)
+            loss = loss + count * DRIFT_WEIGHT * (drift / distance.clamp_min(1e-6)).square().sum(-1).mean()
+        return loss, count
+
+
+def _anchors(corpus: Corpus, solutions: Sequence[Solution]) -> Tensor:
+    """States of problems with no solution to learn from, where the step is taught to shrink.
+
+    Half are from the opening tokens, since those decide which way a trace goes.
+    """
+    solved = {problem_key(solution.problem) for solution in solutions}
+    kept = []
+    for trace, states, _ in corpus.examples(validation=False):
+        if len(kept) < ANCHOR_TRACES and problem_key(trace.problem) not in solved:
+            opening = states[torch.arange(2 * ANCHOR_OPENING) % min(ANCHOR_OPENING, len(states))]
+            kept.append(torch.cat([opening, states[torch.randint(len(states), (len(opening),))]]))
+    return torch.cat(kept) if kept else torch.zeros(0)
+
+
+def with_value(guide: Network, value: RewardModel) -> Network:
+    """One layer that holds both heads' units, each read only by its own head."""
+    (steering,), (ranking,) = guide.reward.layers, value.layers
+    layer = Dense(torch.cat([ranking.weight, steering.weight]), torch.cat([ranking.bias, steering.bias]), "silu")
+    heads = pad(value.value, (0, len(steering.bias))), pad(guide.reward.guide, (len(ranking.bias), 0))
+    return replace(guide, reward=RewardModel((layer,), heads[0], value.value_bias, heads[1]))

@@ -1,0 +1,48 @@
+"""`lrs import`: a bundle from an SAE and a reward checkpoint that were trained elsewhere."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from lrs.core.bundle import Bundle
+from lrs.core.network import Network
+from lrs.engines.hf.loading import load_info
+from lrs.errors import LRSError
+from lrs.training.corpus import moments
+from lrs.training.foreign import ForeignSAE, read_paper_reward
+from lrs.training.store import TraceStore
+from lrs.training.train import PAPER_SETTINGS
+
+
+def imported(foreign: ForeignSAE, reward: Path, name: str | None, layer: int | None, traces: Path | None) -> Bundle:
+    """Served as the paper serves it. `traces` supply the mean activation where the SAE's file lacks it."""
+    store = TraceStore(traces) if traces else None
+    name = name or (store.model.id if store else foreign.model)
+    layer = layer if layer is not None else store.layer if store else foreign.layer
+    if name is None or layer is None:
+        raise LRSError("the SAE's file does not say where it was trained: pass --model and --layer")
+    model = load_info(name)
+    if store:
+        store.require_complete()
+        if store.layer != layer or not store.model.has_shape_of(model):
+            raise LRSError(
+                f"{traces} holds states of layer {store.layer} of {store.model}, not layer {layer} of {model}"
+            )
+    foreign.check(model, layer)
+    sae, transformer = foreign.sae, read_paper_reward(reward)
+    if transformer.embedding.in_features != sae.latents:
+        raise LRSError(
+            f"the reward model reads {transformer.embedding.in_features} latents, but the SAE has {sae.latents}"
+        )
+    if sae.activation == "topk":
+        raise LRSError("a TopK SAE needs thresholds fitted to traces: train on it with lrs fit --sae")
+    if foreign.lacks_mean:
+        if store is None:
+            raise LRSError(
+                f"the SAE's file has no activation_mean: make traces with lrs collect --layer {layer}, and pass --traces"
+            )
+        sae = replace(sae, mean=moments(store.read(index).states for index in range(store.shard_count))[0])
+    record = {"recipe": "imported", "reward": reward.name, "mean_estimated": foreign.lacks_mean}
+    bundle = Bundle(model, layer, Network(sae, transformer.folded(), relative=False), PAPER_SETTINGS, training=record)
+    return replace(bundle, prompt=store.prompt) if store else bundle

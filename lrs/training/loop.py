@@ -1,0 +1,126 @@
+"""The one training loop: seeded, shared among ranks, stopped by validation loss, and resumable."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import io
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lrs import __version__
+from lrs.errors import LRSError
+from lrs.files import write_file
+from lrs.training import ranks
+
+
+class Stage(nn.Module):
+    """Something to train. Every rank sees the same batches, and computes the loss of its own share."""
+
+    name: str
+    epochs: int
+    patience = 2
+    learning_rate = 1e-3
+    weight_decay = 0.0
+    identity: Any = None
+    """inputs that its starting weights do not show"""
+
+    def batches(self, epoch: int | None) -> Iterable[Any]:
+        """One epoch's batches, drawn from torch's seeded generator; for None, the validation batches."""
+        raise NotImplementedError
+
+    def loss(self, batch: Any) -> tuple[Tensor, float]:
+        """The summed loss of `ranks.share(batch)`, and the weight to divide it by."""
+        raise NotImplementedError
+
+    def rate_factor(self, epoch: int, step: int) -> float:
+        return 1.0
+
+    def after_step(self) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Trainer:
+    seed: int
+    device: torch.device
+    checkpoints: Path
+    job: Any
+    """whatever else decides the result; a checkpoint is used only by the same job"""
+
+    def train(self, stage: Stage) -> dict[str, Any]:
+        """Leave `stage` at its best epoch, on the CPU, and report on it."""
+        stage.to(self.device)
+        optimizer = torch.optim.AdamW(stage.parameters(), betas=(0.9, 0.98), weight_decay=stage.weight_decay)
+        path = self._checkpoint(stage)
+        losses: list[float] = []
+        best = None
+        if path.exists():
+            saved = torch.load(path, map_location=self.device, weights_only=True)
+            stage.load_state_dict(saved["stage"])
+            optimizer.load_state_dict(saved["optimizer"])
+            losses, best = saved["losses"], saved["best"]
+        ranks.wait()
+        with ranks.progress(None, stage.name, total=stage.epochs, initial=len(losses), unit="epoch") as bar:
+            while len(losses) < stage.epochs and not (losses and min(losses) < min(losses[-stage.patience :])):
+                self._epoch(stage, optimizer, len(losses))
+                losses.append(_validation_loss(stage))
+                if not math.isfinite(losses[-1]):
+                    raise LRSError(f"training the {stage.name} diverged; the hidden states may not be finite")
+                if losses[-1] == min(losses):
+                    best = copy.deepcopy(stage.state_dict())
+                if ranks.rank() == 0:
+                    state = {"stage": stage.state_dict(), "optimizer": optimizer.state_dict(), "best": best}
+                    torch.save(state | {"losses": losses}, buffer := io.BytesIO())
+                    write_file(path, buffer.getvalue())
+                bar.set_postfix(validation_loss=losses[-1], refresh=False)
+                bar.update()
+        assert best is not None
+        stage.load_state_dict(best)
+        stage.cpu().eval().requires_grad_(False)
+        return {"epochs": len(losses), "validation_loss": min(losses)}
+
+    def _checkpoint(self, stage: Stage) -> Path:
+        """Named by the stage's starting point too, which holds what it took from earlier stages."""
+        hasher = hashlib.sha256(json.dumps([__version__, self.seed, self.job, stage.identity, ranks.count()]).encode())
+        for tensor in stage.state_dict().values():
+            hasher.update(tensor.cpu().numpy().tobytes())
+        return self.checkpoints / f"{stage.name.replace(' ', '-')}-{hasher.hexdigest()[:16]}.pt"
+
+    def _epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, epoch: int) -> None:
+        torch.manual_seed(self.seed * 1009 + epoch)
+        parameters = list(stage.train().parameters())
+        for step, batch in enumerate(stage.batches(epoch)):
+            # Dropout must not move the generator that draws the batches, or the ranks would part ways.
+            dropout_seed = int(torch.randint(2**31, ())) + ranks.rank()
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(dropout_seed)
+                loss, weight = stage.loss(batch)
+            gradients = torch.autograd.grad(loss, parameters) if weight else [torch.zeros_like(p) for p in parameters]
+            summed = ranks.total(
+                torch.cat([*(part.flatten() for part in gradients), gradients[0].new_tensor([weight])])
+            )
+            mean = summed[:-1] / summed[-1]
+            mean /= mean.norm().clamp_min(1)
+            for parameter, part in zip(parameters, mean.split([p.numel() for p in parameters]), strict=True):
+                parameter.grad = part.view_as(parameter)
+            optimizer.param_groups[0]["lr"] = stage.learning_rate * stage.rate_factor(epoch, step)
+            optimizer.step()
+            stage.after_step()
+
+
+@torch.no_grad()
+def _validation_loss(stage: Stage) -> float:
+    sums = torch.zeros(2, dtype=torch.float64)
+    for batch in stage.eval().batches(None):
+        loss, weight = stage.loss(batch)
+        sums += torch.tensor([float(loss), weight])
+    loss, total = ranks.total(sums)
+    return float(loss / total)

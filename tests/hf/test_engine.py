@@ -1,0 +1,75 @@
+import pytest
+import torch
+
+import lrs
+from lrs.core.prompt import PromptStyle
+from lrs.engines.hf.cpu import has_fast_bf16, tune_for_cpu
+from lrs.engines.hf.engine import HFEngine
+from lrs.engines.hf.states import layer_states
+from lrs.engines.protocol import Recording, Sampling
+from tests import tiny
+
+CHATS = [PromptStyle(system="Be brief.").chat("why? " * count) for count in (9, 1, 30, 4, 2, 17, 4)]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2", "mixtral"])
+def test_lean_loop_gives_each_prompt_its_solo_run(architecture):
+    model = tiny.model(architecture)
+    bundle = tiny.bundle(model)
+    engine = HFEngine(model, tiny.tokenizer(), bundle, batch_size=4)
+
+    completions = [group[0] for group in engine.generate(CHATS, Sampling(max_tokens=70), bundle.settings)]
+
+    for chat, completion in zip(CHATS, completions, strict=True):
+        tokens, trace = tiny.solo(model, bundle, chat.token_ids(engine.tokenizer), 70)
+        assert completion.token_ids == tokens and completion.truncated == (tokens[-1] != tiny.EOS)
+        assert completion.steering["steered"] == trace.steered
+        assert completion.steering["reward"] == pytest.approx(trace.reward, abs=1e-3)
+    assert len({completion.tokens for completion in completions}) > 1
+
+
+def test_recorded_states_of_samples_equal_a_teacher_forced_pass():
+    model = tiny.model()
+    engine = HFEngine(model, tiny.tokenizer(), recording=Recording(2))
+    sampling = Sampling(max_tokens=50, temperature=1, top_p=0.95, samples=3, seed=5)
+    groups = engine.generate(CHATS, sampling)
+    for completion in (completion for group in groups for completion in group):
+        (states,) = layer_states(model, 2, [completion.prompt_ids + completion.token_ids])
+        assert torch.allclose(completion.states, states[len(completion.prompt_ids) : -1], atol=2e-3)
+    assert len({completion.text for completion in groups[0]}) == 3
+    assert [c.text for c in engine.generate(CHATS, sampling)[0]] == [c.text for c in groups[0]]
+
+
+def test_samples_follow_the_models_distribution():
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    (group,) = HFEngine(model, tokenizer).generate(CHATS[1:2], Sampling(max_tokens=1, temperature=0.7, samples=4000))
+    shares = torch.tensor([c.token_ids[0] for c in group]).bincount(minlength=len(tiny.VOCABULARY)) / 4000
+    expected = (model(torch.tensor([group[0].prompt_ids])).logits[0, -1] / 0.7).softmax(-1)
+    assert (shares - expected).abs().max() < 0.025
+
+
+@pytest.mark.skipif(not has_fast_bf16(), reason="the CPU has no bf16 instructions")
+def test_cpu_tuning_keeps_the_models_states():
+    model, stock = (tiny.model(initializer_range=0.05).bfloat16() for _ in range(2))
+    tune_for_cpu(model)
+    for (completion,) in HFEngine(model, tiny.tokenizer(), recording=Recording(3)).generate(
+        CHATS, Sampling(max_tokens=40)
+    ):
+        (states,) = layer_states(stock, 3, [completion.prompt_ids + completion.token_ids])
+        expected = states[len(completion.prompt_ids) : -1].float()
+        assert (completion.states - expected).norm() <= 0.03 * expected.norm()
+
+
+def test_a_base_model_gets_a_plain_prompt():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = None
+    ids = PromptStyle("Be brief.", "Box it.").chat("1+1?").token_ids(tokenizer)
+    assert tokenizer.decode(ids) == "Be brief.\n\nQuestion: 1+1?\n\nBox it.\n\nAnswer:"
+
+
+def test_requests_that_cannot_be_met_are_refused():
+    engine = HFEngine(tiny.model(), tiny.tokenizer())
+    with pytest.raises(lrs.LRSError, match="context of 512"):
+        engine.generate(CHATS, Sampling(max_tokens=500))
+    with pytest.raises(lrs.LRSError, match="no bundle"):
+        engine.generate(CHATS, Sampling(max_tokens=2), lrs.Settings())

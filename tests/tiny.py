@@ -1,0 +1,78 @@
+"""Tiny random models, a tokenizer and bundles for them, all made without the network."""
+
+import string
+from dataclasses import replace
+
+import torch
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import lrs
+from lrs.core.bundle import Bundle, ModelInfo
+from lrs.core.settings import Settings
+from lrs.core.synthetic import default_network
+from lrs.core.trace import Scorer
+
+HIDDEN, LAYERS, EOS = 64, 4, 1
+VOCABULARY = ["<pad>", "<eos>", *string.ascii_letters, *string.digits, *string.punctuation, " ", "\n"]
+EXTRAS = {
+    "mistral": {"sliding_window": None},
+    "gemma3_text": {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "mixtral": {"num_local_experts": LAYERS, "num_experts_per_tok": 2},
+}
+
+
+def tokenizer():
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(VOCABULARY)}, [], unk_token="?"))
+    core.decoder = decoders.Fuse()
+    template = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}a:"
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", eos_token="<eos>", padding_side="left", chat_template=template
+    )
+
+
+def config(architecture="llama", **changes):
+    shape = {"hidden_size": HIDDEN, "num_hidden_layers": LAYERS, "num_attention_heads": 2}
+    if architecture not in ("gpt2", "bloom"):
+        shape |= {"num_key_value_heads": 1, "head_dim": 32, "intermediate_size": 96}
+    common = {"vocab_size": len(VOCABULARY), "max_position_embeddings": 512, "initializer_range": 0.2}
+    tokens = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": EOS, "tie_word_embeddings": False}
+    return AutoConfig.for_model(architecture, **shape | common | tokens | EXTRAS.get(architecture, {}) | changes)
+
+
+def model(architecture="llama", **changes):
+    torch.manual_seed(0)
+    built = AutoModelForCausalLM.from_config(config(architecture, **changes), dtype=torch.float32)
+    return built.eval().requires_grad_(False)
+
+
+def saved_model(folder, architecture="llama", **changes):
+    model(architecture, **changes).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(str(folder))
+
+
+def bundle(model, layer=1, seed=0):
+    """Strong enough to change the text, with a gate that fires for some tokens on each of its two tests."""
+    network = default_network(HIDDEN, 24, 32, seed)
+    network = replace(network, sae=replace(network.sae, unit_norm=True, input_scale=8.0))
+    settings = Settings(step_size=0.6, steps=2, reward_threshold=0, confidence_threshold=0)
+    scored = Bundle(ModelInfo.of(model.config), layer, network, settings, Scorer(0.8, 0.3, 0.1))
+    ids = torch.arange(2, 90)
+    with torch.no_grad():
+        confidence = model(ids[None]).logits[0].softmax(-1).amax(-1).quantile(0.3).item()
+    reward = lrs.score(model, scored, ids, 1).reward.quantile(0.3).item()
+    return replace(scored, settings=replace(settings, reward_threshold=reward, confidence_threshold=confidence))
+
+
+def prompt(length, seed=0):
+    return torch.randint(2, len(VOCABULARY), (length,), generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def solo(model, bundle, ids, tokens, stop=True, **settings):
+    """The greedy tokens and the trace of one prompt, run alone."""
+    with lrs.steer(model, bundle, **settings) as run:
+        output = model.generate(
+            torch.tensor([ids]), max_new_tokens=tokens, do_sample=False, eos_token_id=EOS if stop else None
+        )
+    return output[0, len(ids) :].tolist(), run.traces[0]

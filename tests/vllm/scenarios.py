@@ -1,0 +1,112 @@
+"""Uses of the offline `LLM`. Each runs in a process of its own, through `harness.run_offline`."""
+
+import json
+import sys
+from pathlib import Path
+
+from tests.vllm.harness import ENGINE
+
+
+def engine(model, bundle=None, **options):
+    from vllm import LLM
+
+    steering = {"additional_config": {"latent_steering": bundle}} if bundle else {}
+    return LLM(model, **ENGINE | {"worker_extension_cls": "tests.vllm.probe.WorkerProbe"} | steering | options)
+
+
+def greedy(tokens, keys=None):
+    from vllm import SamplingParams
+
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, extra_args=keys)
+
+
+def described(request):
+    return [list(request.outputs[0].token_ids), getattr(request.outputs[0], "latent_steering", None)]
+
+
+def refusal(call):
+    try:
+        call()
+    except Exception as error:
+        return str(error)
+    return "not refused"
+
+
+def generate(model, bundle, options, jobs, adapter=None):
+    from vllm.lora.request import LoRARequest
+
+    llm = engine(model, bundle, **options)
+    prompts = [{"prompt_token_ids": ids} for ids, _, _ in jobs]
+    lora = adapter and LoRARequest("adapter", 1, adapter)
+    outputs = llm.generate(prompts, [greedy(tokens, keys) for _, tokens, keys in jobs], lora_request=lora)
+    return {"outputs": [described(output) for output in outputs], "facts": bundle and llm.collective_rpc("facts")[0]}
+
+
+def entry_points(model, bundle, prompt, chat):
+    from vllm.sampling_params import BeamSearchParams
+
+    llm, traced = engine(model, bundle, enforce_eager=True, scheduling_policy="priority"), {"lrs_trace": 1}
+    return {
+        "facts": llm.collective_rpc("facts")[0],
+        "generate": described(llm.generate({"prompt_token_ids": prompt}, greedy(10, traced))[0]),
+        "chat": described(llm.chat([{"role": "user", "content": chat}], greedy(10, traced))[0]),
+        "bad_key": refusal(lambda: llm.generate("Hi", greedy(2, {"lrs_steps": 99}))),
+        "beam": refusal(lambda: llm.beam_search([{"prompt": "Hi"}], BeamSearchParams(2, 2))),
+        "resumed": resumed_over_unsteered_blocks(llm, prompt),
+    }
+
+
+def resumed_over_unsteered_blocks(llm, prompt):
+    """Preempt a steered request, cache its text so far as an unsteered prompt, and let it resume."""
+    core = llm.llm_engine
+    core.add_request("steered", {"prompt_token_ids": prompt}, greedy(44, {"lrs_trace": 1}))
+    so_far = []
+    while len(so_far) < 38:
+        so_far = next((list(output.outputs[0].token_ids) for output in core.step()), so_far)
+    core.reset_prefix_cache(reset_running_requests=True)
+    core.add_request("plain", {"prompt_token_ids": prompt + so_far}, greedy(1, {"lrs_mode": "off"}), priority=-1)
+    finished = {}
+    while core.has_unfinished_requests():
+        finished |= {output.request_id: output for output in core.step() if output.finished}
+    return described(finished["steered"])
+
+
+def refusals(model, bundle, cases):
+    from vllm import EngineArgs
+
+    def start(options):
+        EngineArgs(
+            model, **ENGINE | {"additional_config": {"latent_steering": bundle}} | options
+        ).create_engine_config()
+
+    return [refusal(lambda options=options: start(options)) for options in cases]
+
+
+def moved_hook_point(model, bundle):
+    from vllm import EngineArgs
+    from vllm.v1.engine.output_processor import RequestState
+
+    del RequestState._new_completion_output
+    return [
+        refusal(lambda extra=extra: EngineArgs(model, **ENGINE, additional_config=extra).create_engine_config())
+        for extra in ({}, {"latent_steering": bundle})
+    ]
+
+
+def bypassed_layer(model, bundle):
+    """A model whose forward pass never calls the layer that the op was attached to."""
+    from lrs.engines.vllm import worker
+
+    worker._attach = lambda layer, key: None
+    return refusal(lambda: engine(model, bundle, enforce_eager=True))
+
+
+def command(*arguments):
+    from lrs.cli.main import main
+
+    main(arguments)
+
+
+if __name__ == "__main__":
+    name, arguments, result = sys.argv[1:]
+    Path(result).write_text(json.dumps(globals()[name](*json.loads(arguments))))

@@ -1,0 +1,79 @@
+"""The offline `LLM` form, and features that each need an engine of their own."""
+
+import pytest
+
+import lrs
+from lrs.core.prompt import PromptStyle
+from tests import tiny
+from tests.vllm.conftest import assert_matches
+from tests.vllm.harness import run_offline
+
+PROMPT = tiny.prompt(7)
+JOBS = [(PROMPT, 10, {"lrs_trace": 1}), (tiny.prompt(30, 1), 10, {"lrs_trace": 1})]
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+EAGER = {"enforce_eager": True}
+
+
+def assert_jobs_match(found, model, bundle):
+    for (ids, tokens, _), output in zip(JOBS, found["outputs"], strict=True):
+        assert_matches(*output, tiny.solo(model, bundle, ids, tokens, stop=False))
+
+
+def test_triton_kernel_steers_a_native_model_with_a_split_residual(tmp_path):
+    model = tiny.saved_model(tmp_path / "model", "qwen3")
+    bundle = tiny.bundle(model)
+    lrs.save(bundle, tmp_path / "bundle")
+    paths = str(tmp_path / "model"), str(tmp_path / "bundle")
+
+    found = run_offline(tmp_path, "entry_points", *paths, PROMPT, "Hi", LRS_BACKEND="triton", **ONE_PROCESS)
+
+    assert (found["facts"]["backend"], found["facts"]["model"]) == ("triton", "Qwen3ForCausalLM")
+    chat = PromptStyle().chat("Hi").token_ids(tiny.tokenizer())
+    for name, ids, tokens in (("generate", PROMPT, 10), ("chat", chat, 10), ("resumed", PROMPT, 44)):
+        assert_matches(*found[name], tiny.solo(model, bundle, ids, tokens, stop=False))
+    assert "lrs_steps" in found["bad_key"] and "beam search" in found["beam"]
+
+
+def test_compile_cache_keeps_stock_and_each_bundle_apart(world):
+    def compiled(bundle, jobs):
+        return run_offline(world.folder, "generate", world.path, bundle, {}, jobs, like_gpu=True, **ONE_PROCESS)
+
+    assert compiled(None, [(PROMPT, 10, None)])["outputs"] == [[world.solo(PROMPT, 10, lrs_mode="off")[0], None]]
+    for name in ("a", "b", "a"):  # the last run loads its graph from the cache
+        found = compiled(str(world.folder / name), JOBS)
+        assert found["facts"]["compiled"]
+        assert_jobs_match(found, world.model, world.bundles[name])
+
+
+def test_unsupported_features_are_refused_with_the_flag_to_drop(world, tmp_path):
+    other = tiny.bundle(tiny.model("qwen2"))
+    lrs.save(other, tmp_path / "other")
+    cases = {
+        "--speculative-config": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
+        "--pipeline-parallel-size": {"pipeline_parallel_size": 2},
+        "--enable-dbo": {"enable_dbo": True},
+        "--decode-context-parallel-size": {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
+        "--prefill-context-parallel-size": {"prefill_context_parallel_size": 2},
+        "--enable-batch-sharded-sampling": {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True},
+        "--monokernel": {"monokernel": True},
+        "--kv-offloading-size": {"kv_offloading_size": 1},
+        "--kv-sharing-fast-prefill": {"kv_sharing_fast_prefill": True},
+        "--runner pooling": {"runner": "pooling"},
+        "lrs fit --model": {"additional_config": {"latent_steering": str(tmp_path / "other")}},
+        "no bundle 'nowhere'": {"additional_config": {"latent_steering": "nowhere"}},
+        "takes BUNDLE": {"additional_config": {"latent_steering": ""}},
+        "not refused": {},
+    }
+    messages = run_offline(tmp_path, "refusals", world.path, str(world.folder / "a"), list(cases.values()))
+    assert {cause: message for cause, message in zip(cases, messages, strict=True) if cause not in message} == {}
+
+
+def test_moved_hook_point_is_refused_by_name_only_when_steering(world, tmp_path):
+    stock, steering = run_offline(tmp_path, "moved_hook_point", world.path, str(world.folder / "a"))
+    assert stock == "not refused" and "_new_completion_output" in steering and "vLLM 0.36" in steering
+
+
+def test_start_up_fails_if_the_op_does_not_run(world, tmp_path):
+    assert "does not call its layer 1" in run_offline(
+        tmp_path, "bypassed_layer", world.path, str(world.folder / "a"), **ONE_PROCESS
+    )
