@@ -97,6 +97,9 @@ def grade(arguments: Arguments) -> Output:
 def configure_check(parser: Parser) -> None:
     parser.add_argument("--bundle", default=flags.DEFAULT_BUNDLE, help="the bundle whose step is checked here")
     parser.add_argument("--server", metavar="URL", help="also check a running server, with its default bundle")
+    parser.add_argument(
+        "--tokens", type=int, default=64, help="answer length for the server's throughput (default: 64)"
+    )
     flags.add_options(parser, EngineOptions, ("device",))
 
 
@@ -112,7 +115,7 @@ def check(arguments: Arguments) -> Output:
     lines = [f"{words[step['passed']]}: the {step['backend']} step on {step['device']} against autograd ({errors})"]
     data = {"passed": step["passed"], "step": step}
     if arguments.server:
-        server = check_server(arguments.server)
+        server = check_server(arguments.server, arguments.tokens)
         data |= {"passed": step["passed"] and server["passed"], "server": server}
         findings = {name: found for name, found in server.items() if name != "passed" and isinstance(found, bool)}
         lines += [f"{words[found]}: {name.replace('_', ' ')}" for name, found in findings.items()]

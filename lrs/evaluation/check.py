@@ -44,7 +44,7 @@ def check_step(bundle: Bundle, device: torch.device) -> dict[str, Any]:
     return {"passed": passed, "device": str(device), "backend": site.backend, "relative_error": errors}
 
 
-def check_server(url: str, tokens: int = 48) -> dict[str, Any]:
+def check_server(url: str, tokens: int) -> dict[str, Any]:
     """Score mode must give stock text, and a strong step other text."""
     from lrs.engines.openai import OpenAIEngine
 

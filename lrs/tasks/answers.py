@@ -11,7 +11,9 @@ _NUMBER = re.compile(
     rf"(?P<whole>{_UNSIGNED})(?P<exponent>[eE][-+]?\d{{1,3}}\b)?(?:/(?P<divisor>\d+)(?!\.\d))?)"
 )
 _MARKER = re.compile(r"####|\banswer(?:\s+is\b[\s*]{0,4}:?|\**\s?:)|^A:", re.IGNORECASE | re.MULTILINE)
-_MATHS = re.compile(r"\$\$([^$]+)\$\$|\$([^$\n]+)\$|\\\((.{1,400}?)\\\)|\\\[(.{1,400}?)\\\]", re.DOTALL)
+_MATHS = re.compile(
+    r"\$\$([^$]+)\$\$|(?<!\\)\$((?:\\\$|[^$\n])++)\$|\\\((.{1,400}?)\\\)|\\\[(.{1,400}?)\\\]", re.DOTALL
+)
 _LETTER = r"(?:\\text(?:bf)?\{)?[\s*$(\[]{0,6}([A-J])(?![\w'])"
 MAX_DIGITS = 400
 

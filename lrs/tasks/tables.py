@@ -7,6 +7,7 @@ import io
 import itertools
 import json
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -157,14 +158,20 @@ def _find_header(text: str, columns: Sequence[Column]) -> tuple[str, int]:
     return delimiter, -negated_index
 
 
+def _reader(text: str, delimiter: str) -> Any:
+    options: Any = {"delimiter": delimiter, "skipinitialspace": True, "strict": True}
+    if delimiter == "\t":
+        try:
+            deque(csv.reader(io.StringIO(text), **options), maxlen=0)
+        except csv.Error:  # tab-separated text is often not quoted at all, and a cell may begin with a quotation
+            options["quoting"] = csv.QUOTE_NONE
+    return csv.reader(io.StringIO(text), **options)
+
+
 def _delimited_rows(text: str, columns: Sequence[Column]) -> Iterator[Row]:
     csv.field_size_limit(MAX_BYTES - 1)
     delimiter, header_index = _find_header(text, columns)
-    # Tab-separated text is seldom quoted, so a cell may begin with a quotation mark.
-    quoting: Any = csv.QUOTE_MINIMAL
-    if delimiter == "\t" and re.search(r'(?:^|\t)"[^"\t\n]*"[^"\t\n]', text, re.MULTILINE):
-        quoting = csv.QUOTE_NONE
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True, quoting=quoting)
+    reader = _reader(text, delimiter)
     line = 1
     try:
         header = next(itertools.islice(reader, header_index, None), [])

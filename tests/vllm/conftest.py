@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import lrs
+from lrs.training.store import TraceStore
 from tests import tiny
 
 if importlib.util.find_spec("vllm") is None:
@@ -35,3 +36,9 @@ def assert_matches(tokens, result, expected):
     assert result["reward"] == pytest.approx(trace.reward, abs=2e-3)
     assert result["score"] == pytest.approx(trace.score, abs=2e-3)
     assert (result["scored_tokens"], result["steered_tokens"]) == (len(trace.reward), sum(trace.steered))
+
+
+def assert_same_traces(folder, expected_folder):
+    found, expected = (TraceStore(path).read(0) for path in (folder, expected_folder))
+    assert found.traces == expected.traces
+    assert (found.states - expected.states).float().norm() < 0.005 * expected.states.float().norm()

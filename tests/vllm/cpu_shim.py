@@ -45,6 +45,10 @@ def silu_and_mul(output, inputs):
     output.copy_(silu(gate) * up)
 
 
+def quantise_fp8(output, inputs, scale, *group_shape):
+    output.copy_((inputs.float() / scale).clamp(-448, 448))
+
+
 def behave_like_a_gpu():
     """Restore async scheduling and piecewise compilation, and pad batches as CUDA graphs do."""
     from dataclasses import replace
@@ -77,6 +81,7 @@ def register():
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
     torch.library.define("_C::silu_and_mul", "(Tensor(a!) out, Tensor x) -> ()")
     torch.library.impl("_C::silu_and_mul", "cpu", silu_and_mul)
+    torch.ops._C.static_scaled_fp8_quant = quantise_fp8
     for name in UNUSED_OPS:
         torch.library.define(f"_C::{name}", "(Tensor x) -> ()")
 

@@ -22,6 +22,7 @@ ENGINE = {
     "max_num_batched_tokens": CHUNK,
     "block_size": BLOCK,
     "num_gpu_blocks_override": 13,
+    "compilation_config": {"custom_ops": ["none"]},
     "kernel_config": {"enable_jit_warmup": False},
 }
 

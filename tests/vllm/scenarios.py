@@ -1,6 +1,7 @@
 """Uses of the offline `LLM`. Each runs in a process of its own, through `harness.run_offline`."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -73,24 +74,24 @@ def resumed_over_unsteered_blocks(llm, prompt):
 
 def refusals(model, bundle, cases):
     from vllm import EngineArgs
-
-    def start(options):
-        EngineArgs(
-            model, **ENGINE | {"additional_config": {"latent_steering": bundle}} | options
-        ).create_engine_config()
-
-    return [refusal(lambda options=options: start(options)) for options in cases]
-
-
-def moved_hook_point(model, bundle):
-    from vllm import EngineArgs
     from vllm.v1.engine.output_processor import RequestState
 
-    del RequestState._new_completion_output
-    return [
-        refusal(lambda extra=extra: EngineArgs(model, **ENGINE, additional_config=extra).create_engine_config())
-        for extra in ({}, {"latent_steering": bundle})
-    ]
+    from lrs.engines.vllm.startup import unsupported
+
+    def configure(options):
+        steering = {"additional_config": {"latent_steering": bundle}}
+        return EngineArgs(model, **ENGINE | steering | options).create_engine_config()
+
+    found = {"cases": [refusal(lambda options=options: configure(options)) for options in cases]}
+    # The CPU platform turns these off, or they need a model or a binary that is not here.
+    config = configure({})
+    vars(config.parallel_config).update(enable_dbo=True, enable_hc_sp=True, enable_expert_parallel=True)
+    vars(config.parallel_config).update(tensor_parallel_size=2, data_parallel_size=2)
+    os.environ["VLLM_USE_RUST_FRONTEND"] = "1"
+    found["forced"] = " ".join(unsupported(config))
+    del os.environ["VLLM_USE_RUST_FRONTEND"], RequestState._new_completion_output
+    found["moved"] = [refusal(lambda extra=extra: configure(extra)) for extra in ({"additional_config": {}}, {})]
+    return found
 
 
 def bypassed_layer(model, bundle):

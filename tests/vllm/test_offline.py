@@ -51,7 +51,6 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(world, tmp_path)
     cases = {
         "--speculative-config": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
         "--pipeline-parallel-size": {"pipeline_parallel_size": 2},
-        "--enable-dbo": {"enable_dbo": True},
         "--decode-context-parallel-size": {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
         "--prefill-context-parallel-size": {"prefill_context_parallel_size": 2},
         "--enable-batch-sharded-sampling": {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True},
@@ -64,12 +63,11 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(world, tmp_path)
         "takes BUNDLE": {"additional_config": {"latent_steering": ""}},
         "not refused": {},
     }
-    messages = run_offline(tmp_path, "refusals", world.path, str(world.folder / "a"), list(cases.values()))
-    assert {cause: message for cause, message in zip(cases, messages, strict=True) if cause not in message} == {}
-
-
-def test_moved_hook_point_is_refused_by_name_only_when_steering(world, tmp_path):
-    stock, steering = run_offline(tmp_path, "moved_hook_point", world.path, str(world.folder / "a"))
+    found = run_offline(tmp_path, "refusals", world.path, str(world.folder / "a"), list(cases.values()))
+    assert {cause: text for cause, text in zip(cases, found["cases"], strict=True) if cause not in text} == {}
+    for fix in ("--enable-dbo", "--enable-hc-sp", "--enable-expert-parallel", "VLLM_USE_RUST_FRONTEND=0"):
+        assert fix in found["forced"]
+    stock, steering = found["moved"]  # a hook point that has moved matters only when steering is asked for
     assert stock == "not refused" and "_new_completion_output" in steering and "vLLM 0.36" in steering
 
 

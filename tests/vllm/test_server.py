@@ -15,7 +15,7 @@ import lrs
 from lrs.cli.main import main
 from lrs.core.prompt import PromptStyle
 from tests import tiny
-from tests.vllm.conftest import assert_matches
+from tests.vllm.conftest import assert_matches, assert_same_traces
 from tests.vllm.harness import BLOCK, CHUNK, serve
 
 HELLO = [{"role": "user", "content": "Hello there"}]
@@ -218,17 +218,26 @@ def test_metrics_count_what_the_results_say(server):
 def test_lrs_check_passes(server, world, capfd):
     if not server.is_compiled:
         pytest.skip("once is enough")
-    main(["check", "--bundle", str(world.folder / "a"), "--server", server.url, "--json"])
+    main(["check", "--bundle", str(world.folder / "a"), "--server", server.url, "--tokens", "6", "--json"])
     found = json.loads(capfd.readouterr().out)["server"]
     assert found["steering_changes_text"] and set(found["tokens_per_second"]) == {"off", "score", "steer"}
+
+
+def test_collect_from_a_steering_server_gets_stock_traces(server, world, cli, tmp_path):
+    (tmp_path / "problems.csv").write_text("problem,answer\nOne?,1\nTwo and two?,4\n")
+    flags = ["--model", world.path, "--problems", tmp_path / "problems.csv", "--max-tokens", 6]
+    cli("collect", *flags, "--out", tmp_path / "local")
+    cli("collect", *flags, "--out", tmp_path / "served", "--engine", server.url, "--served-model", "tiny")
+    assert_same_traces(tmp_path / "served", tmp_path / "local")
 
 
 def test_soak_of_mixed_requests_leaves_no_state(server, world):
     if not server.is_compiled:
         pytest.skip("async scheduling is the harder case")
     chance = random.Random(0)
+    # Prompts end just short of a block, so that answers need a second one and the cache runs out.
     menu = [
-        (tiny.prompt(chance.randint(1, BLOCK - 1), seed), chance.randint(1, 8), MIXED[seed % 7]) for seed in range(70)
+        (tiny.prompt(BLOCK - chance.randint(1, 6), seed), chance.randint(1, 14), MIXED[seed % 7]) for seed in range(70)
     ]
     expected = [world.solo(ids, tokens, **keys) for ids, tokens, keys in menu]
     plan = [

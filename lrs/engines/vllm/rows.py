@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from lrs.core.site import Site, top_probability
+from lrs.core.site import Site
 from lrs.engines.vllm import entries
 from lrs.engines.vllm.catalog import Choice
 from lrs_kernels.layout import SETTING_COLUMNS
@@ -99,15 +99,12 @@ class Rows:
                 self.confidence[slot].fill_(replay.confidence)
                 del self.replays[slot]
 
-    def after_logits(self, logits: Tensor) -> tuple[list[str], Tensor] | None:
+    def after_forward(self, confidence: Tensor) -> Tensor:
         """Each request's entry, on its way to the host: read it only after vLLM's own copy is done."""
         batch, self.batch = self.batch, None
-        if batch is None:
-            return None
-        confidence = top_probability(logits)
         self.confidence.index_copy_(0, batch.idx_mapping, confidence)
         results = self.sites[0].results.index_select(0, batch.logits_indices)
         for site in self.sites[1:]:
             # A row is off at all sites but its own, and an off row's results are zero.
             results += site.results.index_select(0, batch.logits_indices)
-        return batch.req_ids, entries.pack(results, confidence).to("cpu", non_blocking=True)
+        return entries.pack(results, confidence).to("cpu", non_blocking=True)

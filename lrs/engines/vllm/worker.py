@@ -14,7 +14,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from lrs.core.bundle_files import checksum, load
 from lrs.core.settings import Settings
-from lrs.core.site import NOT_RUN, Site, split_output
+from lrs.core.site import NOT_RUN, Site, split_output, top_probability
 from lrs.engines.layers import decoder_layers, followed_by
 from lrs.engines.vllm import hooks
 from lrs.engines.vllm.catalog import Catalog, Served
@@ -124,7 +124,8 @@ class SteeringWorker:
 
     def _lrs_compute_logits(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         logits = original(*args, **kwargs)
-        self._lrs_pending = self.lrs_rows.after_logits(logits)
+        if (batch := self.lrs_rows.batch) is not None:
+            self._lrs_pending = batch.req_ids, self.lrs_rows.after_forward(top_probability(logits))
         return logits
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,46 @@
+"""Steered `generate()` beside plain `generate()`, with every row firing and confidence computed."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+
+import torch
+from transformers import AutoModelForCausalLM
+
+import lrs
+from benchmarks.timing import in_turns, microseconds, ratio, show, show_machine
+
+SETTINGS = {"steer": {"reward_threshold": 1, "confidence_threshold": 0.72}, "off": {"mode": "off"}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bundle", default="smollm2-360m")
+    parser.add_argument("--batches", type=int, nargs="+", default=[1, 32])
+    parser.add_argument("--tokens", type=int, default=16)
+    parser.add_argument("--rounds", type=int, default=12)
+    options = parser.parse_args()
+    bundle = lrs.load(options.bundle)
+    model = AutoModelForCausalLM.from_pretrained(bundle.model.id).to("cuda" if torch.cuda.is_available() else "cpu")
+    show_machine()
+
+    def run(batch: int, name: str) -> Callable[[], object]:
+        # A one-token prompt, so that nearly all of the time is decoding.
+        ids = torch.arange(100, 100 + batch, device=model.device)[:, None]
+        arguments = {"max_new_tokens": options.tokens, "min_new_tokens": options.tokens, "do_sample": False}
+
+        def steered() -> None:
+            with lrs.steer(model, bundle, **SETTINGS[name]):
+                model.generate(ids, **arguments)
+
+        return steered if name in SETTINGS else lambda: model.generate(ids, **arguments)
+
+    for batch in options.batches:
+        times = in_turns({name: run(batch, name) for name in ("steer", "plain", "off")}, options.rounds)
+        ratios = {f"{name}_over_plain": ratio(times, name, "plain") for name in SETTINGS}
+        show(batch=batch, tokens=options.tokens, **microseconds(times), **ratios)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Process rewards and their data sets for TRL's `GRPOTrainer`. Nothing here imports TRL."""

@@ -1,0 +1,62 @@
+"""Masked-and-Reordered RLVR (Wang, Gao and Ke, arXiv 2511.17473).
+
+Stage one trains on `process_rows` with `process_reward`; stage two on `answer_rows` with `answer_reward`.
+"""
+
+from __future__ import annotations
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from lrs.core.prompt import PromptStyle
+from lrs.rl.masking import fill_reward, masked_task
+from lrs.rl.reordering import order_reward, order_task
+from lrs.rl.rewards import answer_reward, answer_rows, text_of
+from lrs.rl.solutions import Skipped, Task
+from lrs.tasks.problems import Problem
+
+__all__ = ["GRPO", "answer_reward", "answer_rows", "process_reward", "process_rows"]
+
+GRPO = {"loss_type": "grpo", "beta": 0.001, "num_generations": 8}
+"""for `GRPOConfig`, in both stages"""
+REWARDS = {"fill": fill_reward, "order": order_reward}
+
+
+def _task(problem: Problem, min_masks: int, chance: random.Random) -> Task:
+    """Either kind at random, or the other where that one cannot be built."""
+    if not problem.solution:
+        raise Skipped("no worked solution")
+    builders = [lambda: masked_task(problem, min_masks), lambda: order_task(problem, chance)]
+    reasons = []
+    for build in chance.sample(builders, 2):
+        try:
+            return build()
+        except Skipped as reason:
+            reasons.append(str(reason))
+    raise Skipped(", and ".join(sorted(reasons)))
+
+
+def process_rows(
+    problems: Sequence[Problem], min_masks: int = 3, seed: int = 0
+) -> tuple[list[dict[str, Any]], Counter[str]]:
+    """One task for each solution, and how many were skipped for each reason."""
+    chance, rows = random.Random(seed), []
+    skipped: Counter[str] = Counter()
+    for problem in problems:
+        try:
+            task = _task(problem, min_masks, chance)
+        except Skipped as reason:
+            skipped[str(reason)] += 1
+        else:
+            rows.append(task._asdict() | {"prompt": list(PromptStyle().chat(task.prompt).messages)})
+    return rows, skipped
+
+
+def process_reward(
+    completions: Sequence[Any], kind: Sequence[str], target: Sequence[list[str]], **columns: Any
+) -> list[float]:
+    return [
+        REWARDS[task](text_of(reply), wanted) for reply, task, wanted in zip(completions, kind, target, strict=True)
+    ]

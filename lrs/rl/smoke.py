@@ -1,0 +1,32 @@
+"""Made-up problems and small settings, for trying a training script on a CPU."""
+
+from __future__ import annotations
+
+from lrs.tasks.problems import Problem
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETTINGS = {
+    "max_steps": 2,
+    "per_device_train_batch_size": 8,
+    "max_completion_length": 24,
+    "mask_truncated_completions": False,  # nearly all are cut off at this length
+    "learning_rate": 1e-5,
+    "gradient_checkpointing": False,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "use_cpu": True,
+    "bf16": False,
+}
+
+
+def problems() -> list[Problem]:
+    """So easy that a small model is sometimes right: equal rewards would teach nothing."""
+    return [
+        Problem(
+            f"What is {start} + 1 + 1 + 1?",
+            str(start + 3),
+            "\n".join(f"Adding one gives {value} + 1 = {value + 1}." for value in range(start, start + 3)),
+        )
+        for start in range(1, 7)
+    ]

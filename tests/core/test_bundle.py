@@ -1,0 +1,126 @@
+import json
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+import lrs
+from lrs.core.bundle import Bundle, ModelInfo
+from lrs.core.bundle_files import SHIPPED
+from lrs.core.prompt import PromptStyle
+from lrs.core.synthetic import default_network, paper_network
+from lrs.core.trace import Scorer
+
+MODEL = ModelInfo("owner/model", "llama", 48, 4)
+
+
+@pytest.fixture
+def bundle():
+    network = default_network(48, 9, 12)
+    return Bundle(MODEL, 2, replace(network, directions=network.sae.decoder * 2), seen_problems=frozenset({-5, 2**62}))
+
+
+@pytest.fixture
+def folder(bundle, tmp_path):
+    lrs.save(bundle, tmp_path / "bundle")
+    return tmp_path / "bundle"
+
+
+def edit(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_both_recipes_survive_saving(bundle, tmp_path):
+    paper = Bundle(
+        MODEL, 0, paper_network(48)[0], lrs.Settings(steps=3), Scorer(0.5, 1, -1), PromptStyle("<b>|`", None, True)
+    )
+    for original in (bundle, paper):
+        lrs.save(original, tmp_path)
+        loaded = lrs.load(tmp_path)
+        assert loaded.network.description() == original.network.description()
+        assert loaded.network.digest() == original.network.digest()
+        assert vars(loaded) | {"network": 0, "name": 0} == vars(original) | {"network": 0, "name": 0}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "config.json", "weights.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda config: config.update(format_version=2), "version 2.*Upgrade"),
+        (lambda config: config.update(layer=4), "layer 4 is out of range"),
+        (lambda config: config.pop("sae"), "damaged.*lacks 'sae'"),
+        (lambda config: config["settings"].update(step_size=math.nan), "step_size must be a finite number"),
+        (lambda config: config["model"].update(hidden_size=64), "has shape"),
+        (lambda config: config["reward"]["layers"][0].update(activation="tanh"), "unknown activation"),
+        (lambda config: config["step"].update(gradient_floor=0), "gradient_floor"),
+        (lambda config: config["score"].update(bias=math.inf), "must be finite"),
+    ],
+)
+def test_a_wrong_config_gets_one_clear_error(folder, change, cause):
+    edit(folder, change)
+    with pytest.raises(lrs.LRSError, match=cause):
+        lrs.load(folder)
+
+
+@pytest.mark.parametrize("name", ["config.json", "weights.safetensors"])
+def test_a_cut_flipped_or_missing_file_is_damage(folder, name):
+    content = (folder / name).read_bytes()
+    for damaged in (content[:-20], content[:-2] + b"\xff" + content[-1:], None):
+        (folder / name).write_bytes(damaged) if damaged else (folder / name).unlink()
+        with pytest.raises(lrs.LRSError, match="damaged"):
+            lrs.load(folder)
+
+
+def test_weights_that_are_not_finite_are_refused(bundle):
+    with pytest.raises(lrs.LRSError, match="not finite"):
+        replace(bundle, network=replace(bundle.network, directions=torch.full((9, 48), math.nan)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"step_size": math.inf},
+        {"step_size": "1"},
+        {"steps": 0},
+        {"steps": True},
+        {"reward_threshold": math.nan},
+        {"alpha": 1},
+    ],
+)
+def test_bad_settings_are_refused_by_name(bundle, change):
+    with pytest.raises(lrs.LRSError, match=next(iter(change))):
+        bundle.with_settings(**change)
+
+
+def test_a_failed_save_leaves_the_old_bundle_and_no_new_one(bundle, folder, monkeypatch):
+    before, synced = (folder / "config.json").read_bytes(), []
+
+    def fail_second(descriptor):
+        if len(synced) % 2:
+            synced.clear()
+            raise OSError(28, "No space left on device")
+        synced.append(descriptor)
+
+    monkeypatch.setattr("os.fsync", fail_second)
+    for destination in (folder, folder.with_name("new")):
+        with pytest.raises(OSError, match="No space"):
+            lrs.save(replace(bundle, layer=1, seen_problems=frozenset()), destination)
+    assert lrs.load(folder).layer == 2 and (folder / "config.json").read_bytes() == before
+    assert len(list(folder.parent.rglob("*"))) == 4
+
+
+def test_loading_says_the_verdict(bundle, tmp_path, caplog):
+    figures = {"verdict": "harmful", "gain": -0.05, "problems": 400, "p": 0.001}
+    lrs.save(replace(bundle.with_settings(mode="score"), validation={"steering": figures}), tmp_path)
+    lrs.load(tmp_path)
+    assert "harmful (-5.0 points on 400 validation problems, p = 0.001); its default mode is score" in caplog.text
+
+
+def test_shipped_bundles_open_by_name_and_are_small():
+    assert lrs.load("smollm2-360m").model.id == "HuggingFaceTB/SmolLM2-360M-Instruct"
+    assert sum(path.stat().st_size for path in (SHIPPED / "smollm2-360m").iterdir()) <= 5_000_000
+    with pytest.raises(lrs.LRSError, match=r"no bundle 'smol'.*smollm2-360m"):
+        lrs.load("smol")

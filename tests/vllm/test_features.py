@@ -1,0 +1,103 @@
+"""vLLM's other features, each as far as a CPU allows."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import (
+    AutoModelForImageTextToText,
+    CLIPImageProcessor,
+    CLIPVisionConfig,
+    LlavaConfig,
+    LlavaProcessor,
+)
+
+import lrs
+from tests import tiny
+from tests.vllm.conftest import assert_matches, assert_same_traces
+from tests.vllm.harness import ENGINE, run_offline, serve
+from tests.vllm.test_offline import EAGER, JOBS, ONE_PROCESS, assert_jobs_match
+
+
+def test_tensor_parallel_with_preemption(world, tmp_path):
+    jobs = [(tiny.prompt(28, seed), 10, {"lrs_trace": 1}) for seed in range(3)]
+    options = EAGER | {"tensor_parallel_size": 2, "num_gpu_blocks_override": 5}
+    found = run_offline(tmp_path, "generate", world.path, str(world.folder / "a"), options, jobs, **ONE_PROCESS)
+    for (ids, tokens, _), output in zip(jobs, found["outputs"], strict=True):
+        assert_matches(*output, world.solo(ids, tokens))
+
+
+def test_data_parallel_ranks_each_steer(world, tmp_path):
+    flags = ["--latent-steering", str(world.folder / "a"), "--enforce-eager", "--data-parallel-size", "2"]
+    two_nodes = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    with serve(world.path, tmp_path, *flags, "--api-server-count", "1", **two_nodes) as url:
+
+        def ask(rank):
+            body = {"prompt": tiny.prompt(5, rank), "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+            body |= {"return_token_ids": True, "vllm_xargs": {"lrs_trace": 1}}
+            reply = httpx.post(
+                f"{url}/v1/completions", json=body, headers={"X-data-parallel-rank": str(rank)}, timeout=60
+            )
+            return reply.json()["choices"][0]
+
+        with ThreadPoolExecutor() as pool:
+            for rank, choice in enumerate(pool.map(ask, (0, 1))):
+                assert_matches(choice["token_ids"], choice["latent_steering"], world.solo(tiny.prompt(5, rank), 8))
+
+
+def test_lora_adapter(world, tmp_path):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, target_modules=["o_proj", "down_proj"])
+    adapted = peft.get_peft_model(tiny.saved_model(tmp_path / "model", "qwen3"), config).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged = adapted.merge_and_unload()
+    bundle = tiny.bundle(merged)
+    lrs.save(bundle, tmp_path / "bundle")
+    model, folder, adapter = (str(tmp_path / name) for name in ("model", "bundle", "adapter"))
+    found = run_offline(
+        tmp_path, "generate", model, folder, EAGER | {"enable_lora": True}, JOBS, adapter, **ONE_PROCESS
+    )
+    assert_jobs_match(found, merged, bundle)
+
+
+def test_text_stack_of_a_multimodal_model(tmp_path):
+    """The vision tower has as many layers as the text stack, and must not be taken for it."""
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    shape = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    vision = CLIPVisionConfig(**shape, hidden_act="gelu", num_hidden_layers=tiny.LAYERS)
+    text = tiny.config(vocab_size=len(tokenizer), architectures=["LlamaForCausalLM"])
+    torch.manual_seed(0)
+    config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=len(tokenizer) - 1)
+    AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
+    weights = tmp_path / "model/model.safetensors"  # vLLM expects the names that published checkpoints have
+    save_file({name.replace("_tower.", "_tower.vision_model."): w.clone() for name, w in load_file(weights).items()}, weights)
+    images = CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8)
+    LlavaProcessor(images, tokenizer, patch_size=4).save_pretrained(tmp_path / "model")
+    model = AutoModelForImageTextToText.from_pretrained(str(tmp_path / "model"))
+    bundle = tiny.bundle(model)
+    lrs.save(bundle, tmp_path / "bundle")
+    options = EAGER | {"skip_mm_profiling": True}
+    found = run_offline(
+        tmp_path, "generate", str(tmp_path / "model"), str(tmp_path / "bundle"), options, JOBS, **ONE_PROCESS
+    )
+    assert_jobs_match(found, model, bundle)
+
+
+def test_quantised_weights(world, tmp_path):
+    """Rounding moves the text, so this asks only that the first rewards stay close."""
+    options = EAGER | {"quantization": "fp8", "dtype": "bfloat16"}
+    found = run_offline(tmp_path, "generate", world.path, str(world.folder / "a"), options, JOBS, **ONE_PROCESS)
+    assert found["outputs"][0][1]["reward"][0] == pytest.approx(world.solo(*JOBS[0][:2])[1].reward[0], abs=0.1)
+
+
+def test_collect_with_vllm_in_process_equals_transformers(world, cli, tmp_path):
+    (tmp_path / "problems.csv").write_text("problem,answer\nOne?,1\nTwo and two?,4\n")
+    flags = ["collect", "--model", world.path, "--problems", str(tmp_path / "problems.csv"), "--max-tokens", "12"]
+    cli(*flags, "--out", tmp_path / "local")
+    engine = ["--engine", "vllm", "--vllm-args", json.dumps(ENGINE | EAGER)]
+    run_offline(tmp_path, "command", *flags, *engine, "--out", str(tmp_path / "vllm"), **ONE_PROCESS)
+    assert_same_traces(tmp_path / "vllm", tmp_path / "local")
