@@ -25,7 +25,7 @@ from lrs.tasks.problems import Problem, problem_key, read_problems
 
 TRACED = {"mawps": 800, "gsm8k": 700}
 GENERATED = 6000
-SHORT_GSM8K = 1200
+GSM8K_BY_STEPS = {2: 1800, 3: 500}
 SAME_PHRASES, SAME_WORDS = 0.5, 0.35
 
 
@@ -69,12 +69,12 @@ def worked_mawps(problem: Problem, chance: random.Random) -> Problem | None:
     )
 
 
-def worked_gsm8k(row: dict[str, str], chance: random.Random) -> Problem | None:
-    """Only problems of two steps: longer ones need the model's own prose, so steering is taught to leave them be."""
+def worked_gsm8k(row: dict[str, str], steps: int, chance: random.Random) -> Problem | None:
+    """The calculations of a solution that has one on each of its `steps` lines."""
     *lines, answer = row["answer"].replace(",", "").removesuffix("\n").split("\n")
     calculations = re.findall(r"<<([^<>]*[-+*/][^<>]*)>>", row["answer"])
     answer = answer.removeprefix("#### ")
-    if len(lines) != 2 or len(calculations) != 2 or calculations[-1].rpartition("=")[2] != answer:
+    if len(lines) != steps or len(calculations) != steps or calculations[-1].rpartition("=")[2] != answer:
         return None
     spaced = [re.sub(r"(?<=[\d)])([-+*/=])", r" \1 ", calculation) for calculation in calculations]
     return Problem(row["question"].strip(), answer, solution(row["question"], spaced, answer, chance))
@@ -107,13 +107,13 @@ def main() -> None:
     write(out / "problems.jsonl", traced)
 
     rows = [json.loads(line) for line in (data / "gsm8k/train.jsonl").read_text().splitlines()]
-    short = unlike([worked for row in rows if (worked := worked_gsm8k(row, chance))], tests)
-    traced_texts = {problem.text for problem in traced}
-    short = sorted(short, key=lambda problem: problem.text not in traced_texts)[:SHORT_GSM8K]
+    short = []
+    for steps, count in GSM8K_BY_STEPS.items():
+        short += unlike([worked for row in rows if (worked := worked_gsm8k(row, steps, chance))], tests)[:count]
     mawps = [worked for problem in kept["mawps"] if (worked := worked_mawps(problem, chance))]
     invented = unlike(list(itertools.islice(generated(seed=0), GENERATED)), tests)
     print(f"solutions: {len(mawps)} from MAWPS, {len(short)} from GSM8K, {len(invented)} generated")
-    write(out / "solutions.jsonl", 2 * (mawps + short) + invented)  # people's wording teaches more, so it counts twice
+    write(out / "solutions.jsonl", 2 * mawps + short + invented)  # people's wording of easy problems is scarce
 
 
 if __name__ == "__main__":

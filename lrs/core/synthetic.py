@@ -32,7 +32,7 @@ def paper_network(hidden_size: int, latents: int = 10, seed: int = 0) -> tuple[N
         transformer = PaperRewardModel(latents).eval().requires_grad_(False)
         # Fresh LayerNorms are the identity, which would hide a wrong fold.
         for parameter in transformer.parameters():
-            parameter += torch.randn_like(parameter) * (0.2 if parameter.dim() == 1 else 0.02)
+            parameter.add_(torch.randn_like(parameter) * (0.2 if parameter.dim() == 1 else 0.02))
         return Network(random_sae(hidden_size, latents, True), transformer.folded(), relative=False), transformer
 
 

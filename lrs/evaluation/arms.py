@@ -87,7 +87,7 @@ class Runner:
             raise LRSError("each arm needs its own bundle, which a server cannot load: use --engine hf or vllm")
         chats = [arm.prompt.chat(problem.text, arm.examples) for problem in problems]
         with closing(ResumableEngine(self.engine, self.model, arm.bundle, self.folder, name)) as engine:
-            completions = engine.generate(chats, self.sampling, arm.bundle and arm.bundle.settings)
+            completions = engine.generate(chats, self.sampling, arm.bundle.settings if arm.bundle else None)
         grades = [
             [self.grader(completion.text, problem.answer, completion.truncated) for completion in row]
             for problem, row in zip(problems, completions, strict=True)

@@ -43,7 +43,7 @@ def sign_flip_p(differences: Any) -> float:
     With one sample a problem, this is McNemar's exact test.
     """
     sizes, counts = np.unique(np.abs(differences[differences != 0]), return_counts=True)
-    positive_sum = np.ones(1)
+    positive_sum: Any = np.ones(1)
     for size, count in zip(sizes, counts, strict=True):
         spaced = np.zeros(size * count + 1)
         spaced[::size] = stats.binom.pmf(np.arange(count + 1), count, 0.5)

@@ -49,7 +49,7 @@ def tune(bundle: Bundle, runner: Runner, problems: Sequence[Problem], rivals: in
     for halvings in reversed(range((len(every) - 1).bit_length() + 1)):
         end = -(-len(problems) // 2**halvings)
         for settings in [None, *field] if end > start else ():
-            arm = Arm(bundle.prompt, settings and replace(bundle, settings=settings))
+            arm = Arm(bundle.prompt, replace(bundle, settings=settings) if settings else None)
             right[settings].extend(runner.run("tuning", arm, problems[start:end]).where("correct"))
         field = sorted(field, key=lambda settings: (-np.sum(right[settings]), every.index(settings)))
         field, start = field[: -(-len(field) // 2)], end

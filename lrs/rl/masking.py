@@ -56,8 +56,8 @@ def match(guess: str, formula: str) -> float:
         ours == theirs or (theirs and verifier.equal(ours, theirs)) for ours, theirs in pairs
     ):
         return 1.0
-    tokens = [re.findall(r"\\[a-z]+|[\d.]+|.", _bare(text)) for text in (formula, guess)]
-    return SequenceMatcher(None, *tokens, autojunk=False).ratio()
+    wanted, given = (re.findall(r"\\[a-z]+|[\d.]+|.", _bare(text)) for text in (formula, guess))
+    return SequenceMatcher(None, wanted, given, autojunk=False).ratio()
 
 
 def fill_reward(reply: str, formulas: list[str]) -> float:

@@ -10,7 +10,9 @@ from lrs.tasks.answers import after_reasoning, last_box
 from lrs.tasks.problems import Problem
 
 MIN_STEPS, MAX_STEPS = 3, 12
-_BREAK = re.compile(rf"{DISPLAYED}|(?P<break>\n+|(?:(?<=[a-z]{{2}}[.?])(?<!Mrs\.)|(?<=[$)\d][.?]))\s+(?=[A-Z]))", re.DOTALL)
+_BREAK = re.compile(
+    rf"{DISPLAYED}|(?P<break>\n+|(?:(?<=[a-z]{{2}}[.?])(?<!Mrs\.)|(?<=[$)\d][.?]))\s+(?=[A-Z]))", re.DOTALL
+)
 _NUMBERING = re.compile(
     r"^(?:[\s*#-]*(?:step\s*\d+\b[\s*:.)-]*|\(?\d{1,2}[.):]\s+(?=\D)|(?:first|second|third|final|last)(?:ly)?,\s*))+",
     re.IGNORECASE,

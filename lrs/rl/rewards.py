@@ -30,7 +30,7 @@ def answer_reward(completions: Sequence[Any], answer: Sequence[str], **columns: 
 
 
 class LatentReward:
-    """A bundle's score of each rollout. `model` must be a frozen copy: the policy could learn to fake its own states."""
+    """A bundle's score of each rollout. `model` must be frozen: the policy could learn to fake its own states."""
 
     __name__ = "latent"
 

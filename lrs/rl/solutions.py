@@ -8,7 +8,10 @@ from typing import NamedTuple
 from lrs.tasks.problems import Problem
 
 # A dollar sign with a space before it cannot close a formula, which keeps "$5 and $6" as prose.
-DISPLAYED = r"\$\$.+?\$\$|\\\[.+?\\\]|\\begin\{(?P<environment>\w+\*?)\}.+?\\end\{(?P=environment)\}|(?<!\\)\$[^$\n]*[^$\s\\]\$(?!\d)"
+DISPLAYED = (
+    r"\$\$.+?\$\$|\\\[.+?\\\]|\\begin\{(?P<environment>\w+\*?)\}.+?\\end\{(?P=environment)\}"
+    r"|(?<!\\)\$[^$\n]*[^$\s\\]\$(?!\d)"
+)
 
 
 class Skipped(Exception):

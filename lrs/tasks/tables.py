@@ -174,7 +174,7 @@ def _delimited_rows(text: str, columns: Sequence[Column]) -> Iterator[Row]:
     reader = _reader(text, delimiter)
     line = 1
     try:
-        header = next(itertools.islice(reader, header_index, None), [])
+        header: list[str] = next(itertools.islice(reader, header_index, None), [])
         line = reader.line_num + 1
         for cells in reader:
             place, line = f"line {line}", reader.line_num + 1

@@ -118,7 +118,7 @@ class Collection:
     def _generate(self, engine: Engine, index: int) -> list[Completion]:
         chats = [self.prompt.chat(problem.text) for problem in self._items_of(index)]
         sampling = replace(self.sampling, seed=self.sampling.seed_for(index))
-        groups = engine.generate(chats, sampling, self.bundle and self.bundle.settings)
+        groups = engine.generate(chats, sampling, self.bundle.settings if self.bundle else None)
         return [completion for group in groups for completion in group]
 
     def _generate_elsewhere(self, store: TraceStore, shards: list[int]) -> None:

@@ -65,7 +65,7 @@ class Corpus:
         """Several stores take turns, shard by shard, so that each list mixes them all."""
         count = max(store.shard_count for store in self.stores)
         for index in torch.randperm(count).tolist() if shuffle else range(count):
-            examples = []
+            examples: list[Example] = []
             for shard in (store.read(index) for store in self.stores if index < store.shard_count):
                 sizes = [trace.states for trace in shard.traces]
                 examples += map(Example, shard.traces, shard.states.split(sizes), shard.sentences.split(sizes))

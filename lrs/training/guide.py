@@ -7,6 +7,7 @@ the steered model's likelihood of good solutions, backpropagated through the hea
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import random
 from collections.abc import Iterator, Sequence
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy, normalize, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from lrs.core.network import Network, moved
@@ -27,12 +28,12 @@ from lrs.engines.hf.prefill import extend, prefill
 from lrs.engines.hf.states import decoder_layer
 from lrs.engines.layers import followed_by, replaced
 from lrs.errors import LRSError
-from lrs.tasks.problems import problem_key
 from lrs.training import ranks
 from lrs.training.corpus import Corpus
 from lrs.training.loop import Stage
 from lrs.training.options import TrainOptions
 from lrs.training.reward import StandardisedLayer
+from lrs.training.sae import unexplained
 from lrs.training.store import TraceStore
 
 STEP_SIZE = 1.0
@@ -40,8 +41,8 @@ GRADIENT_FLOOR = 1.0
 UNITS = 512
 BATCH, BATCH_TOKENS, SOLUTION_TOKENS = 8, 2048, 1024
 BATCHES_PER_CHECK, VALIDATION_SOLUTIONS = 100, 128
-DRIFT_WEIGHT = 2.0
-ANCHOR_TRACES, ANCHOR_OPENING, ANCHOR_BATCH = 2048, 4, 128
+SAE_RATE, RECONSTRUCTION_WEIGHT = 0.15, 0.3
+KEPT_TRACES, KEPT_PER_TRACE, RECONSTRUCTION_BATCH = 2048, 32, 256
 
 
 class Solution(NamedTuple):
@@ -61,13 +62,16 @@ def own_solutions(corpus: Corpus) -> list[Solution]:
 
 
 class GuideStage(Stage):
-    """An "epoch" here is `BATCHES_PER_CHECK` batches, since one pass can take hours."""
+    """An "epoch" here is `BATCHES_PER_CHECK` batches, since one pass can take hours.
+
+    Our own SAE learns on, so that its codes hold what the guide needs; it must still rebuild stored states.
+    Another's SAE stays as it is, and its features keep their meaning.
+    """
 
     name = "guide"
     patience = 6
     learning_rate = 2e-3
     weight_decay = 0.01
-    anchors: Tensor
 
     def __init__(
         self,
@@ -87,9 +91,8 @@ class GuideStage(Stage):
         # Started at zero, the head would give the layer below it nothing to learn from.
         self.head = nn.Parameter(0.1 * torch.randn(UNITS))
         self.directions = nn.Parameter(sae.decoder.clone())
-        self.register_buffer(
-            "anchors", torch.zeros(0) if is_constant else _anchors(corpus, solutions), persistent=False
-        )
+        self.sae_change = None if options.sae else nn.Parameter(torch.zeros(2, *sae.encoder.shape))
+        self.states = _some_states(corpus)
 
         chance = random.Random(int(torch.randint(2**31, ())))
         training = [solution for solution in solutions if not corpus.is_held_out(solution.problem)]
@@ -123,10 +126,8 @@ class GuideStage(Stage):
     def batches(self, epoch: int | None) -> Iterator[tuple[list[_Tokens], Tensor]]:
         chosen = self.validation if epoch is None else self.schedule[epoch * BATCHES_PER_CHECK :][:BATCHES_PER_CHECK]
         for batch in ranks.progress(chosen, "batches", leave=False):
-            anchors = self.anchors[:0]
-            if epoch is not None and len(self.anchors):
-                anchors = self.anchors[torch.randint(len(self.anchors), (ANCHOR_BATCH,))]
-            yield [self._tokens(solution) for solution in batch], anchors
+            states = self.states[torch.randint(len(self.states), (RECONSTRUCTION_BATCH,))]
+            yield [self._tokens(solution) for solution in batch], states
 
     def rate_factor(self, epoch: int, step: int) -> float:
         done = epoch * BATCHES_PER_CHECK + step
@@ -137,23 +138,24 @@ class GuideStage(Stage):
         # The gradient at raw codes grows with their scale, so the head is divided by it.
         guide = self.head / self.layer.scale.mean()
         reward = RewardModel((self.layer.served(),), torch.zeros_like(guide), guide.new_zeros(()), guide)
-        return Network(self.sae, reward, gradient_floor=GRADIENT_FLOOR, directions=self.directions)
+        sae = self.sae = moved(self.sae, self.head.device)
+        if self.sae_change is not None:
+            encoder, decoder = SAE_RATE * self.sae_change
+            sae = replace(sae, encoder=sae.encoder + encoder, decoder=normalize(sae.decoder + decoder))
+        return Network(sae, reward, gradient_floor=GRADIENT_FLOOR, directions=self.directions)
 
     def loss(self, batch: tuple[list[_Tokens], Tensor]) -> tuple[Tensor, float]:
-        sequences, anchors = ranks.share(batch[0]), batch[1]
+        sequences, stored_states = ranks.share(batch[0]), batch[1]
         if not sequences:
             return torch.zeros(()), 0
         device, model = self.head.device, self.engine.model
-        self.sae = self.sae if self.sae.mean.device == device else moved(self.sae, device)
         network = self.network()
-
-        def correction(states: Tensor) -> tuple[Tensor, Tensor]:
-            codes, distance = network.sae.encode(states.to(device))
-            return network.correction(codes, distance, network.reward.forward(codes)[1], [STEP_SIZE]), distance
 
         def steer(output: Any) -> None:
             hidden, _ = split_output(output)
-            hidden += correction(hidden.clone())[0].to(hidden.device)
+            codes, distance = network.sae.encode(hidden.to(device, copy=True))
+            _, tape = network.reward.forward(codes)
+            hidden += network.correction(codes, distance, tape, [STEP_SIZE]).to(hidden.device)
 
         with torch.no_grad():
             prompts = prefill(model, [sequence.prompt for sequence in sequences])
@@ -165,24 +167,14 @@ class GuideStage(Stage):
         is_target = ids[:, 1:] >= 0
         count = int(is_target.sum())
         loss = cross_entropy(logits[is_target].float(), ids[:, 1:][is_target], reduction="sum").to(device)
-        if len(anchors):
-            drift, distance = correction(anchors)
-            loss = loss + count * DRIFT_WEIGHT * (drift / distance.clamp_min(1e-6)).square().sum(-1).mean()
+        if self.training and self.sae_change is not None:
+            loss = loss + count * RECONSTRUCTION_WEIGHT * unexplained(network.sae, stored_states).mean()
         return loss, count
 
 
-def _anchors(corpus: Corpus, solutions: Sequence[Solution]) -> Tensor:
-    """States of problems with no solution to learn from, where the step is taught to shrink.
-
-    Half are from the opening tokens, since those decide which way a trace goes.
-    """
-    solved = {problem_key(solution.problem) for solution in solutions}
-    kept = []
-    for trace, states, _ in corpus.examples(validation=False):
-        if len(kept) < ANCHOR_TRACES and problem_key(trace.problem) not in solved:
-            opening = states[torch.arange(2 * ANCHOR_OPENING) % min(ANCHOR_OPENING, len(states))]
-            kept.append(torch.cat([opening, states[torch.randint(len(states), (len(opening),))]]))
-    return torch.cat(kept) if kept else torch.zeros(0)
+def _some_states(corpus: Corpus) -> Tensor:
+    examples = itertools.islice(corpus.examples(validation=False), KEPT_TRACES)
+    return torch.cat([states[torch.randint(len(states), (KEPT_PER_TRACE,))] for _, states, _ in examples])
 
 
 def with_value(guide: Network, value: RewardModel) -> Network:

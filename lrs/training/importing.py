@@ -40,7 +40,7 @@ def imported(foreign: ForeignSAE, reward: Path, name: str | None, layer: int | N
     if foreign.lacks_mean:
         if store is None:
             raise LRSError(
-                f"the SAE's file has no activation_mean: make traces with lrs collect --layer {layer}, and pass --traces"
+                f"the SAE's file has no activation_mean: make traces with lrs collect --layer {layer} and pass --traces"
             )
         sae = replace(sae, mean=moments(store.read(index).states for index in range(store.shard_count))[0])
     record = {"recipe": "imported", "reward": reward.name, "mean_estimated": foreign.lacks_mean}

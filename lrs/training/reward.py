@@ -131,7 +131,7 @@ def calibrate(network: Network, corpus: Corpus) -> tuple[Scorer, dict[str, Any]]
     scorer, labels = Scorer(), np.array(is_right)
     if len(set(is_right)) == 2:
         fitted = LogisticRegression().fit(features, labels)
-        scorer = Scorer(*fitted.coef_[0].tolist(), bias=float(fitted.intercept_[0]))
+        scorer = Scorer(*fitted.coef_[0].tolist(), *fitted.intercept_.tolist())
     scores, count = np.array(features) @ [scorer.mean_weight, scorer.tail_weight], len(lengths)
     figures = {
         "traces": count,

@@ -24,6 +24,16 @@ def sentence_means(example: Example) -> Tensor:
     return torch.segment_reduce(example.states.float(), "mean", lengths=sizes)
 
 
+def unexplained(sae: SAE, states: Tensor) -> Tensor:
+    """Each state's squared error when rebuilt from its top-k codes, over the variance of them all."""
+    inputs, _ = sae.inputs(states.to(sae.mean.device))
+    codes = sae.pre_activations(inputs)
+    top = codes.topk(sae.top_k or sae.latents, sorted=False)
+    rebuilt = torch.zeros_like(codes).scatter(1, top.indices, top.values) @ sae.decoder + sae.decoder_bias
+    variance = (inputs - inputs.mean(0)).square().sum(1).mean().clamp_min(1e-3)
+    return (rebuilt - inputs).square().sum(1) / variance
+
+
 class SAEStage(Stage):
     """Top-k without ReLU, unit-norm decoder rows, squared error over the batch's variance (Venhoff et al.).
 
@@ -70,14 +80,8 @@ class SAEStage(Stage):
             yield from row_batches([rows], BATCH, shuffle=epoch is not None)
 
     def loss(self, batch: list[Tensor]) -> tuple[Tensor, float]:
-        sae = self.sae()
-        every, _ = sae.inputs(batch[0].to(self.mean.device))
-        inputs = ranks.share(every)
-        codes = sae.pre_activations(inputs)
-        top = codes.topk(self.top_k, sorted=False)
-        rebuilt = torch.zeros_like(codes).scatter(1, top.indices, top.values) @ self.decoder + self.decoder_bias
-        variance = (every - every.mean(0)).square().sum(1).mean().clamp_min(1e-3)
-        return (rebuilt - inputs).square().sum() / variance, len(inputs)
+        errors = ranks.share(unexplained(self.sae(), batch[0]))
+        return errors.sum(), len(errors)
 
     def after_step(self) -> None:
         self.decoder.data = normalize(self.decoder.data)

@@ -76,7 +76,7 @@ class Training:
         elif self.options.has_guide:
             steering = self._guide(sae, store, corpus)
             corpus = self._with_steered_traces(steering, store, corpus)
-            network = guide.with_value(steering, self._train(TokenRewardStage, sae, corpus).served())
+            network = guide.with_value(steering, self._train(TokenRewardStage, steering.sae, corpus).served())
         else:
             network = Network(sae, self._train(TokenRewardStage, sae, corpus).served())
 

@@ -42,8 +42,8 @@ def shards(folder):
 
 
 def test_kill_9_in_each_stage_loses_no_shard_and_gives_the_same_bundle(cli, lab, tmp_path):
-    cli("fit", *lab.flags, *SMALL, "--guide-passes", 14, "--out", tmp_path / "unbroken")
-    command = [*map(str, ["fit", *lab.flags, *SMALL, "--guide-passes", 14, "--out", tmp_path / "broken"])]
+    cli("fit", *lab.flags, *SMALL, "--guide-passes", 40, "--out", tmp_path / "unbroken")
+    command = [*map(str, ["fit", *lab.flags, *SMALL, "--guide-passes", 40, "--out", tmp_path / "broken"])]
     store, finished = tmp_path / "broken.traces", {}
     for stage, write in (
         ("shard-", 3),

@@ -32,7 +32,11 @@ def test_tensor_parallel_with_preemption(world, tmp_path):
 
 def test_data_parallel_ranks_each_steer(world, tmp_path):
     flags = ["--latent-steering", str(world.folder / "a"), "--enforce-eager", "--data-parallel-size", "2"]
-    two_nodes = {"VLLM_CPU_SIM_MULTI_NUMA": "1", "VLLM_CPU_OMP_THREADS_BIND": "auto", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
+    two_nodes = {
+        "VLLM_CPU_SIM_MULTI_NUMA": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": "auto",
+        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
+    }
     with serve(world.path, tmp_path, *flags, "--api-server-count", "1", **two_nodes) as url:
 
         def ask(rank):
@@ -74,7 +78,9 @@ def test_text_stack_of_a_multimodal_model(tmp_path):
     config = LlavaConfig(vision_config=vision, text_config=text, image_token_index=len(tokenizer) - 1)
     AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path / "model")
     weights = tmp_path / "model/model.safetensors"  # vLLM expects the names that published checkpoints have
-    save_file({name.replace("_tower.", "_tower.vision_model."): w.clone() for name, w in load_file(weights).items()}, weights)
+    save_file(
+        {name.replace("_tower.", "_tower.vision_model."): w.clone() for name, w in load_file(weights).items()}, weights
+    )
     images = CLIPImageProcessor(size={"shortest_edge": 8}, crop_size=8)
     LlavaProcessor(images, tokenizer, patch_size=4).save_pretrained(tmp_path / "model")
     model = AutoModelForImageTextToText.from_pretrained(str(tmp_path / "model"))

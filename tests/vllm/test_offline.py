@@ -1,6 +1,5 @@
 """The offline `LLM` form, and features that each need an engine of their own."""
 
-import pytest
 
 import lrs
 from lrs.core.prompt import PromptStyle
