@@ -34,7 +34,7 @@ def first_stage(rows: list[dict[str, Any]], steps: int) -> None:
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    rows = [row for row in rows if len(row["prompt"][0]["content"]) <= MAX_PROMPT_LETTERS]
+    rows = [row for row in rows if len(row["prompt"][-1]["content"]) <= MAX_PROMPT_LETTERS]
     held_out, training = rows[:HELD_OUT], rows[HELD_OUT:]
     chance = np.mean([1 / len(row["target"]) for row in held_out if row["kind"] == "order"]).round(3)
     show(before=held_out_reward(smoke.MODEL, held_out), random_order=chance)

@@ -15,19 +15,24 @@ if TYPE_CHECKING:
     from lrs.errors import LRSError as LRSError
     from lrs.errors import LRSWarning as LRSWarning
     from lrs.evaluation.view import view as view
+    from lrs.metacognition.respondent import Respondent as Respondent
+    from lrs.metacognition.solve import solve as solve
 
 __version__ = "0.1.0"
+SHIPPED_BUNDLE = "smollm2-360m"
 
 _HOMES = {
     "Bundle": "core.bundle",
     "LRSError": "errors",
     "LRSWarning": "errors",
+    "Respondent": "metacognition.respondent",
     "Settings": "core.settings",
     "Trace": "core.trace",
     "load": "core.bundle_files",
     "push": "core.bundle_files",
     "save": "core.bundle_files",
     "score": "engines.hf.states",
+    "solve": "metacognition.solve",
     "steer": "engines.hf.steer",
     "view": "evaluation.view",
 }

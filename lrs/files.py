@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import glob
+import hashlib
+import json
 import os
 import shutil
+import threading
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 PARTIAL = ".partial"
 
@@ -55,3 +59,29 @@ def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
         raise OSError(error.errno, error.strerror, str(folder)) from None
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def digest(job: Any) -> str:
+    """A name for whatever JSON value a stored result depends on."""
+    return hashlib.sha256(json.dumps(job).encode()).hexdigest()[:24]
+
+
+class Journal(dict[str, Any]):
+    """Records by key, each appended to a file as it is added. Without a path, they are only held."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path, self._turn = path, threading.Lock()
+        if path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a+b") as file:
+                file.seek(0)
+                whole = file.read().rpartition(b"\n")  # a crash may have cut the last line short
+                file.truncate(len(whole[0] + whole[1]))
+            self.update(map(json.loads, whole[0].splitlines()))
+
+    def add(self, key: str, record: Any) -> None:
+        with self._turn:
+            self[key] = record
+            if self._path:
+                with self._path.open("a") as file:
+                    file.write(json.dumps([key, record]) + "\n")

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any
 
 from lrs.cli import flags
 from lrs.cli.flags import Arguments, Output, Parser
-from lrs.cli.training import saved
+from lrs.cli.training import add_voting, saved
 from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
-from lrs.files import write_file
 from lrs.training.options import TrainOptions
 
 EXAMPLES = 4
@@ -53,7 +51,7 @@ def evaluate(arguments: Arguments) -> Output:
     from lrs.evaluation.arms import Arm, standard_arm
     from lrs.evaluation.compare import compare, unseen
     from lrs.evaluation.report import arm_rows, headline, report
-    from lrs.tasks.problems import read_problems
+    from lrs.tasks.problems import problem_key, read_problems
 
     bundle, model = flags.bundle_of(arguments)
     runner = _runner(arguments, model, arguments.out and arguments.out / "answers")
@@ -66,14 +64,11 @@ def evaluate(arguments: Arguments) -> Output:
         steering = bundle.with_settings(mode="steer")
         arms[name] = Arm(other.prompt, other) if other else standard_arm(name, steering, runner.sampling.seed, examples)
     bundles = [bundle, *(arm.bundle for arm in arms.values() if arm.bundle)]
-    chosen, left_out = unseen(problems, bundles, arguments.limit, runner.sampling.seed, examples)
+    seen = {key for other in bundles for key in other.seen_problems} | {problem_key(p.text) for p in examples}
+    chosen, left_out = unseen(problems, seen, arguments.limit, runner.sampling.seed)
     result = {"bundle": bundle.name, "left_out": left_out} | compare(runner, arms, chosen)
     text = f"{headline(result)}\n\n{flags.aligned(arm_rows(result))}"
-    if arguments.out:
-        write_file(arguments.out / "report.json", json.dumps(result, indent=2).encode())
-        report(result).save(arguments.out / "report.html")
-        text += f"\n\nwrote {arguments.out / 'report.html'}"
-    return Output(result, text)
+    return flags.reported(Output(result, text), arguments.out, "report", report)
 
 
 def configure_tune(parser: Parser) -> None:
@@ -82,6 +77,7 @@ def configure_tune(parser: Parser) -> None:
     parser.add_argument("--traces", type=Path, metavar="DIR", help="tune on the validation problems of its own store")
     flags.add_problems(parser, required=False)
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the tuned bundle here")
+    add_voting(parser)
     flags.add_generation(parser)
 
 
@@ -89,8 +85,7 @@ def tune(arguments: Arguments) -> Output | None:
     """Choose a bundle's default settings on validation problems, and record the verdict."""
     from lrs.core.bundle_files import check_destination
     from lrs.evaluation.compare import unseen
-    from lrs.evaluation.tune import tune
-    from lrs.training.fit import tuned
+    from lrs.training.fit import tune_on, validation_of
     from lrs.training.store import TraceStore
     from lrs.training.train import Training
 
@@ -102,14 +97,14 @@ def tune(arguments: Arguments) -> Output | None:
     check_destination(out)
     bundle, model = flags.bundle_of(arguments)
     if arguments.problems:
-        problems, _ = unseen(flags.problems_of(arguments), [bundle], None, 0)
-        return saved(tune(bundle, _runner(arguments, model, None), problems), out)
+        problems, _ = unseen(flags.problems_of(arguments), bundle.seen_problems, None, 0)
+        return saved(tune_on([(bundle, _runner(arguments, model, None), problems)], arguments.voting), out)
     store, made = TraceStore(arguments.traces), bundle.training
     if store.settings["sampling"] is None or made.get("traces", {}).get("problems") != store.settings["problems"]:
         raise LRSError(f"{arguments.traces} does not hold this bundle's problems with their answers: pass --problems")
     options = TrainOptions(validation_share=made["validation_share"])
     training = Training(options, flags.read_options(arguments, EngineOptions()), made["seed"], arguments.grader)
-    return saved(tuned(bundle, training, store), out)
+    return saved(tune_on([(bundle, *validation_of(training, store))], arguments.voting), out)
 
 
 COMMANDS = {"tune": (configure_tune, tune), "eval": (configure_eval, evaluate)}

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import argparse
 import inspect
+import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from lrs import SHIPPED_BUNDLE
 from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
+from lrs.files import write_file
 
-DEFAULT_BUNDLE = "smollm2-360m"
 TYPES = {"int": int, "float": float, "str": str}
 Options = TypeVar("Options")
 Parser = argparse.ArgumentParser
@@ -64,7 +67,7 @@ def add_grader(parser: Parser) -> None:
 
 def add_bundle(parser: Parser) -> None:
     parser.add_argument(
-        "--bundle", default=DEFAULT_BUNDLE, help=f"a shipped name, a folder or a Hub id (default: {DEFAULT_BUNDLE})"
+        "--bundle", default=SHIPPED_BUNDLE, help="a shipped name, a folder or a Hub id (default: %(default)s)"
     )
     parser.add_argument("--model", help="by default, the model that the bundle was trained on")
 
@@ -74,10 +77,10 @@ def add_generation(parser: Parser, sampling: Sequence[str] = ()) -> None:
     add_options(parser, EngineOptions)
 
 
-def problems_of(arguments: Arguments) -> Any:
+def problems_of(arguments: Arguments, need_answers: bool = True) -> Any:
     from lrs.tasks.problems import read_problems
 
-    return read_problems(arguments.problems, arguments.problem_column, arguments.answer_column)
+    return read_problems(arguments.problems, arguments.problem_column, arguments.answer_column, need_answers)
 
 
 def bundle_of(arguments: Arguments) -> Any:
@@ -86,6 +89,15 @@ def bundle_of(arguments: Arguments) -> Any:
 
     bundle = load(arguments.bundle).with_settings(**given(arguments, Settings))
     return bundle, arguments.model or bundle.model.id
+
+
+def reported(output: Output, folder: Path | None, name: str, page: Callable[[Any], Any]) -> Output:
+    """With a folder, also write the result there as JSON and as a page."""
+    if folder is None:
+        return output
+    write_file(folder / f"{name}.json", json.dumps(output.data, indent=2).encode())
+    page(output.data).save(folder / f"{name}.html")
+    return output._replace(text=f"{output.text}\n\nwrote {folder / name}.html")
 
 
 def aligned(rows: Iterable[Sequence[object]]) -> str:

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import closing
 from textwrap import shorten
 
+from lrs import SHIPPED_BUNDLE
 from lrs.cli import flags
 from lrs.cli.flags import Arguments, Output, Parser
 from lrs.core.prompt import PromptStyle
@@ -34,7 +35,9 @@ def generate(arguments: Arguments) -> Output:
     result = completion.steering
     steered, scored = result.get("steered_tokens", 0), result.get("scored_tokens", 0)
     facts = f"score {flags.figure(result.get('score'), '.2f')}, steered {steered} of {scored} tokens"
-    facts += f" ({steered / max(scored, 1):.0%})" + ", cut off at --max-tokens" * completion.truncated
+    facts += f" ({steered / max(scored, 1):.0%})"
+    if completion.truncated:
+        facts += ", ended by --stop-below" if result.get("dropped") else ", cut off at --max-tokens"
     return Output(
         {"text": completion.text, "truncated": completion.truncated, **result}, f"{completion.text}\n\n{facts}"
     )
@@ -95,7 +98,7 @@ def grade(arguments: Arguments) -> Output:
 
 
 def configure_check(parser: Parser) -> None:
-    parser.add_argument("--bundle", default=flags.DEFAULT_BUNDLE, help="the bundle whose step is checked here")
+    parser.add_argument("--bundle", default=SHIPPED_BUNDLE, help="the bundle whose step is checked here")
     parser.add_argument("--server", metavar="URL", help="also check a running server, with its default bundle")
     parser.add_argument(
         "--tokens", type=int, default=64, help="answer length for the server's throughput (default: 64)"

@@ -13,8 +13,10 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 from lrs import __version__
-from lrs.cli import evaluation, inspection, training
+from lrs.cli import evaluation, inspection, metacognition, training
 from lrs.errors import LRSError
+
+GROUPS = {"battery": "Measure whether a model withdraws its wrong answers."}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,9 +28,14 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="lrs", description="Latent reward steering for reasoning models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (inspection, training, evaluation):
-        for name, (configure, run) in module.COMMANDS.items():
-            command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+    groups: dict[str, Any] = {"": commands}
+    for module in (inspection, training, evaluation, metacognition):
+        for words, (configure, run) in module.COMMANDS.items():
+            group, _, name = words.rpartition(" ")
+            if group not in groups:
+                parent = commands.add_parser(group, help=GROUPS[group], description=GROUPS[group])
+                groups[group] = parent.add_subparsers(required=True, metavar="COMMAND")
+            command = groups[group].add_parser(name, help=run.__doc__, description=run.__doc__)
             command.add_argument("--json", action="store_true", help="print the result alone, as JSON")
             command.set_defaults(run=run)
             configure(command)

@@ -55,6 +55,8 @@ class Bundle:
     validation: dict[str, Any] = field(default_factory=dict)
     seen_problems: frozenset[int] = field(default=frozenset(), repr=False)
     """hashes of the problems that it was trained or tuned on"""
+    voting: dict[str, Any] = field(default_factory=dict, repr=False)
+    """the thresholds of `lrs solve`, for attempts made in mode score or steer"""
     name: str = "unsaved"
 
     def __post_init__(self) -> None:

@@ -118,6 +118,7 @@ def _assemble(config: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
         training=config["training"],
         validation=config["validation"],
         seen_problems=frozenset(tensors["seen_problems"].tolist()),
+        voting=dict(config["voting"]),
     )
 
 
@@ -147,6 +148,7 @@ def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
         "prompt": asdict(bundle.prompt),
         "training": bundle.training,
         "validation": bundle.validation,
+        "voting": bundle.voting,
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
     }
     text = json.dumps(config, indent=2, allow_nan=False) + "\n"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -10,6 +10,11 @@ from typing import Any
 class Chat:
     messages: tuple[dict[str, str], ...]
     thinking: bool | None = None
+    schema: dict[str, Any] | None = None
+    """a JSON Schema that the reply must follow, where the engine can enforce one"""
+
+    def then(self, role: str, content: str) -> Chat:
+        return replace(self, messages=(*self.messages, {"role": role, "content": content}))
 
     def template_arguments(self) -> dict[str, Any]:
         return {} if self.thinking is None else {"enable_thinking": self.thinking}
@@ -37,11 +42,15 @@ class PromptStyle:
     thinking: bool | None = None
     """turn a thinking model's reasoning on or off"""
 
+    def opening(self) -> Chat:
+        """The chat before the user speaks."""
+        chat = Chat((), self.thinking)
+        return chat.then("system", self.system) if self.system else chat
+
     def chat(self, problem: str, examples: tuple[tuple[str, str], ...] = ()) -> Chat:
         """The chat for `problem`, after any worked `(problem, solution)` examples."""
         suffix = f"\n\n{self.instruction}" if self.instruction else ""
-        turns = [("system", self.system)] if self.system else []
+        chat = self.opening()
         for example, solution in examples:
-            turns += [("user", example + suffix), ("assistant", solution)]
-        turns.append(("user", problem + suffix))
-        return Chat(tuple({"role": role, "content": content} for role, content in turns), self.thinking)
+            chat = chat.then("user", example + suffix).then("assistant", solution)
+        return chat.then("user", problem + suffix)

@@ -16,6 +16,7 @@ LIMITS = {
     "steps": (Integral, 1, 8),
     "reward_threshold": (Real, 0, 1),
     "confidence_threshold": (Real, 0, 1),
+    "stop_below": (Real, 0, 1),
 }
 
 
@@ -45,10 +46,14 @@ class Settings:
     """steer tokens whose reward is lower; 1 steers every token"""
     confidence_threshold: float = 0.0
     """steer tokens that were sampled with a lower top probability"""
+    stop_below: float = 0.0
+    """end a sequence once its score so far is lower; 0 never does"""
 
     def __post_init__(self) -> None:
         for field in fields(self):
             check_setting(field.name, getattr(self, field.name), field.name)
+        if self.stop_below and self.mode == "off":
+            raise LRSError("stop_below needs scores, which mode off does not give: use mode score")
 
     def updated(self, changes: Mapping[str, Any], prefix: str = "") -> Settings:
         """A copy with `changes`, whose keys are the settings' names after `prefix`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import index
@@ -11,6 +12,8 @@ from typing import Any
 from lrs.errors import LRSError
 
 REWARD_MARGIN = 1e-6
+GRACE_TOKENS = 16
+"""`stop_below` waits for this many scored tokens"""
 
 
 def _logit(reward: float) -> float:
@@ -37,10 +40,30 @@ class Scorer:
         return sum(logits) / len(logits), sum(tail) / len(tail)
 
     def __call__(self, rewards: Sequence[float]) -> float | None:
-        if not rewards:
-            return None
-        mean, tail = self.features(rewards)
+        return self.probability(*self.features(rewards)) if rewards else None
+
+    def probability(self, mean: float, tail: float) -> float:
         return 0.5 + 0.5 * math.tanh((self.mean_weight * mean + self.tail_weight * tail + self.bias) / 2)
+
+
+class Watch:
+    """The score of a growing sequence, for `stop_below`, at a cost per token that does not grow."""
+
+    def __init__(self, scorer: Scorer, stop_below: float = 0.0) -> None:
+        self.scorer, self.stop_below = scorer, stop_below
+        self.count, self.total = 0, 0.0
+        self.tail: deque[float] = deque(maxlen=scorer.tail)
+
+    def add(self, reward: float) -> float:
+        """The score so far, or infinity while it is too early to tell."""
+        self.tail.append(_logit(reward))
+        self.count, self.total = self.count + 1, self.total + self.tail[-1]
+        if self.count < GRACE_TOKENS:
+            return math.inf
+        return self.scorer.probability(self.total / self.count, sum(self.tail) / len(self.tail))
+
+    def gives_up(self, reward: float) -> bool:
+        return self.add(reward) < self.stop_below
 
 
 @dataclass
@@ -51,6 +74,8 @@ class Trace:
     reward: list[float] = field(default_factory=list)
     steered: list[bool] = field(default_factory=list)
     scorer: Scorer = field(default_factory=Scorer, repr=False)
+    dropped: bool = False
+    """ended by `stop_below`"""
 
     @property
     def score(self) -> float | None:
@@ -63,5 +88,5 @@ class Trace:
             "score": self.score,
             "scored_tokens": len(self.reward),
             "steered_tokens": sum(self.steered),
-        }
+        } | ({"dropped": True} if self.dropped else {})
         return summary | {"reward": list(self.reward), "steered": list(self.steered)} if per_token else summary

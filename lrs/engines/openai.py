@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import warnings
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,14 +13,13 @@ import openai
 
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
+from lrs.engines.options import CONCURRENT_REQUESTS, EngineOptions
 from lrs.engines.protocol import Completion, Sampling
 from lrs.engines.vllm import KEY
 from lrs.engines.vllm.catalog import request_arguments
-from lrs.errors import LRSError
+from lrs.errors import LRSError, LRSWarning
 
-CONCURRENT_REQUESTS = 64
 RETRIES = 5
-TIMEOUT_SECONDS = 3600
 
 
 def api_key(url: str) -> str:
@@ -29,10 +29,13 @@ def api_key(url: str) -> str:
 
 
 class OpenAIEngine:
-    def __init__(self, url: str, model: str | None = None, concurrency: int | None = None) -> None:
+    def __init__(
+        self, url: str, model: str | None = None, concurrency: int | None = None, timeout: float = EngineOptions.timeout
+    ) -> None:
         url = url.rstrip("/") + ("/v1" if url.rstrip("/").count("/") == 2 else "")
-        self.client = openai.OpenAI(base_url=url, api_key=api_key(url), max_retries=RETRIES, timeout=TIMEOUT_SECONDS)
+        self.client = openai.OpenAI(base_url=url, api_key=api_key(url), max_retries=RETRIES, timeout=timeout)
         self.concurrency = concurrency or CONCURRENT_REQUESTS
+        self._takes_schemas = True
         self.model = model or self.call(self.client.models.list).data[0].id
 
     def call(self, method: Any, **arguments: Any) -> Any:
@@ -70,12 +73,25 @@ class OpenAIEngine:
         hello = Chat(({"role": "user", "content": "Hello"},))
         return bool(self._complete(hello, Sampling(max_tokens=1), 0, None).steering)
 
+    def _create(self, schema: dict[str, Any] | None, **arguments: Any) -> Any:
+        create = functools.partial(self.client.chat.completions.create, **arguments)
+        if schema is None or not self._takes_schemas:
+            return create()
+        try:
+            return create(response_format={"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}})
+        except openai.BadRequestError:
+            reply = create()  # if this fails too, the schema was not the cause
+            self._takes_schemas = False
+            warnings.warn("the server refuses JSON schemas, so only the prompt asks for JSON", LRSWarning, stacklevel=1)
+            return reply
+
     def _complete(self, chat: Chat, sampling: Sampling, index: int, steering: Settings | None) -> Completion:
         extra: dict[str, Any] = {"vllm_xargs": request_arguments(steering)} if steering else {}
         if chat.template_arguments():
             extra["chat_template_kwargs"] = chat.template_arguments()
         reply = self.call(
-            self.client.chat.completions.create,
+            self._create,
+            schema=chat.schema,
             model=self.model,
             messages=list(chat.messages),
             max_tokens=sampling.max_tokens,

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from lrs.core.bundle import Bundle
     from lrs.engines.protocol import Engine
 
+CONCURRENT_REQUESTS = 64
+
 
 @dataclass(frozen=True)
 class EngineOptions:
@@ -25,6 +27,8 @@ class EngineOptions:
     """sequences at a time, or requests at a time for a server"""
     served_model: str | None = None
     """the model's name on the server, if it differs"""
+    timeout: float = 3600
+    """seconds to wait for a server's reply before trying again"""
     vllm_args: str = "{}"
     """JSON object of further arguments for vllm.LLM"""
 
@@ -33,8 +37,8 @@ class EngineOptions:
             raise LRSError(f"the engine must be hf, vllm or a URL such as http://HOST:8000/v1; got {self.engine!r}")
         if self.dtype not in ("auto", "float32", "bfloat16", "float16"):
             raise LRSError(f"dtype must be auto, float32, bfloat16 or float16; got {self.dtype!r}")
-        if self.batch_size is not None and self.batch_size < 1:
-            raise LRSError("batch_size must be at least 1")
+        if (self.batch_size is not None and self.batch_size < 1) or not 0 < self.timeout <= 1e6:
+            raise LRSError("batch_size must be at least 1, and timeout above 0 and at most a million")
 
     @property
     def kind(self) -> str:
@@ -48,7 +52,7 @@ class EngineOptions:
         if self.kind == "server":
             from lrs.engines.openai import OpenAIEngine
 
-            return OpenAIEngine(self.engine, self.served_model or model, self.batch_size)
+            return OpenAIEngine(self.engine, self.served_model or model, self.batch_size, self.timeout)
         if self.kind == "vllm":
             from lrs.engines.vllm.engine import VLLMEngine
 

@@ -39,7 +39,7 @@ class Sampling:
         if self.samples > 1 and self.temperature == 0:
             raise LRSError("greedy samples would all be the same: set a temperature above 0, such as 0.7")
 
-    def seed_for(self, part: int) -> int:
+    def seed_for(self, part: int | str) -> int:
         """An independent seed for one part of a job."""
         return random.Random(f"{self.seed} {part}").getrandbits(31)
 
@@ -48,7 +48,7 @@ class Sampling:
 class Completion:
     text: str
     truncated: bool
-    """cut off at the token limit"""
+    """cut off at the token limit, or by `stop_below`"""
     tokens: int
     prompt_ids: list[int] | None = None
     token_ids: list[int] | None = None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -15,7 +14,7 @@ from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Completion, Engine, Sampling
-from lrs.files import write_file
+from lrs.files import digest, write_file
 
 CHUNK = 256
 
@@ -49,8 +48,7 @@ class ResumableEngine:
         bundle = self.bundle if steering else None
         weights = bundle and [bundle.network.digest(), bundle.layer, asdict(bundle.scorer)]
         job = [asdict(self.options), self.model, weights, [asdict(chat) for chat in chats], asdict(sampling)]
-        name = hashlib.sha256(json.dumps([*job, steering and asdict(steering)]).encode()).hexdigest()[:24]
-        path = self.folder and self.folder / f"{name}.json"
+        path = self.folder and self.folder / f"{digest([*job, steering and asdict(steering)])}.json"
         if path and path.exists():
             return [[Completion(**answer) for answer in group] for group in json.loads(path.read_bytes())]
         self._engine = self._engine or self.options.open(self.model, self.bundle)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
-from lrs.core.bundle import Bundle
 from lrs.errors import LRSError
 from lrs.evaluation.arms import Answers, Arm, Runner
 from lrs.evaluation.statistics import accuracy_interval, auroc, paired, pass_at_k
@@ -17,12 +16,11 @@ from lrs.tasks.problems import Problem, problem_key
 
 
 def unseen(
-    problems: Sequence[Problem], bundles: Iterable[Bundle], limit: int | None, seed: int, shown: Sequence[Problem] = ()
+    problems: Sequence[Problem], seen: Collection[int], limit: int | None, seed: int
 ) -> tuple[list[Problem], dict[str, int]]:
-    """A seeded choice of distinct problems that no bundle has seen and no prompt shows, and what was left out."""
+    """A seeded choice of distinct problems whose keys are not in `seen`, and what was left out."""
     if limit is not None and limit < 1:
         raise LRSError("limit must be at least 1")
-    seen = {key for bundle in bundles for key in bundle.seen_problems} | {problem_key(p.text) for p in shown}
     fresh = [problem for problem in problems if problem_key(problem.text) not in seen]
     distinct = list({problem_key(problem.text): problem for problem in fresh}.values())
     if not distinct:

@@ -76,6 +76,33 @@ def auroc(is_right: ArrayLike, scores: ArrayLike) -> float | None:
     return (float(stats.rankdata(scores)[labels].sum()) - right * (right + 1) / 2) / (right * wrong)
 
 
+def auroc_interval(is_right: ArrayLike, scores: ArrayLike) -> tuple[float, float]:
+    """DeLong's interval, with one tied answer added to each side so that a few answers never look certain."""
+    labels, values = np.asarray(is_right, dtype=bool), np.asarray(scores, dtype=float)
+    ranks, area, variance = stats.rankdata(values), auroc(labels, values) or 0.0, 0.0
+    for side in (labels, ~labels):
+        placements = np.append((ranks[side] - stats.rankdata(values[side])) / (~side).sum(), 0.5)
+        variance += placements.var(ddof=1) / side.sum()
+    spread = float(stats.t.ppf(0.975, max(1, min(labels.sum(), (~labels).sum()) - 1))) * math.sqrt(variance)
+    return max(area - spread, 0.0), min(area + spread, 1.0)
+
+
+def difference_interval(first: ArrayLike, second: ArrayLike) -> tuple[float, float]:
+    """Newcombe's interval for the difference of two independent rates."""
+    (low, high), (other_low, other_high) = accuracy_interval(first), accuracy_interval(second)
+    rate, other = float(_per_problem(first).mean()), float(_per_problem(second).mean())
+    return rate - other - math.hypot(rate - low, other_high - other), rate - other + math.hypot(
+        high - rate, other - other_low
+    )
+
+
+def ratio_interval(numerators: Any, denominators: Any) -> tuple[float, float]:
+    """For the ratio of two paired sums, by the delta method."""
+    ratio = float(numerators.sum() / denominators.sum())
+    spread = Z95 * float(np.linalg.norm(numerators - ratio * denominators) / denominators.sum())
+    return ratio - spread, ratio + spread
+
+
 def pass_at_k(outcomes: ArrayLike, k: int) -> float:
     """The unbiased estimate that one of `k` samples is right (Chen et al., arXiv 2107.03374)."""
     right = _per_problem(outcomes)

@@ -7,12 +7,12 @@ import json
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lrs.core.prompt import PromptStyle
 from lrs.engines.protocol import Engine, Sampling
 from lrs.rl.scaffold import Rollout
-from lrs.tasks.answers import after_reasoning
+from lrs.tasks.answers import after_reasoning, json_object
 from lrs.tasks.problems import Problem
 
 MAX_UNITS, CACHED_VERDICTS = 8, 100_000
@@ -72,12 +72,11 @@ class Verdict(NamedTuple):
 
 
 def read_verdict(reply: str, case: Case) -> Verdict | None:
-    text = after_reasoning(reply)
+    found = json_object(reply) or {}
     try:
-        found: Any = json.loads(text[text.index("{") : text.rindex("}") + 1])
         listed, recovered, follows = set(found["listed"]), set(found["recovered"]), found["follows_plan"]
         is_valid = found["id"] == case.id() and 0 <= follows <= 1 and found["shortcut"] in (True, False)
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (KeyError, TypeError):
         return None
     if not is_valid or not listed | recovered <= set(range(1, len(case.units) + 1)):
         return None

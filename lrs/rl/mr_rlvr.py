@@ -22,6 +22,14 @@ __all__ = ["GRPO", "answer_reward", "answer_rows", "process_reward", "process_ro
 GRPO = {"loss_type": "grpo", "beta": 0.001, "num_generations": 8}
 """for `GRPOConfig`, in both stages"""
 REWARDS = {"fill": fill_reward, "order": order_reward}
+# A small model seldom finds the reply's format unaided, and a group of equal rewards teaches nothing.
+EXAMPLES = {
+    "fill": (
+        "Fill in the hidden formulas:\nTwo pairs make [1], and one more makes [2].",
+        "[1] 2 * 2 = 4\n[2] 4 + 1 = 5",
+    ),
+    "order": ("Put these steps in order:\n1. Drink the tea.\n2. Boil water.\n3. Brew the tea.", "2, 3, 1"),
+}
 
 
 def _task(problem: Problem, min_masks: int, chance: random.Random) -> Task:
@@ -50,7 +58,8 @@ def process_rows(
         except Skipped as reason:
             skipped[str(reason)] += 1
         else:
-            rows.append(task._asdict() | {"prompt": list(PromptStyle().chat(task.prompt).messages)})
+            chat = PromptStyle().chat(task.prompt, (EXAMPLES[task.kind],))
+            rows.append(task._asdict() | {"prompt": list(chat.messages)})
     return rows, skipped
 
 

@@ -46,7 +46,8 @@ def order_task(problem: Problem, chance: random.Random) -> Task:
 def order_reward(reply: str, order: list[str]) -> float:
     """The share of steps in their true position, by the last box or line. Anything but a permutation earns nothing."""
     text = after_reasoning(reply)
-    guess = re.findall(r"-?\d+", re.sub(r"(?<=\d)\s*->?", ",", last_box(text) or text.rpartition("\n")[2]))
-    if sorted(guess) != sorted(order):
+    line = re.sub(r"(?<=\d)\s*->?", ",", last_box(text) or text.rpartition("\n")[2])
+    guess = re.findall(r"-?\d+", line)
+    if sorted(guess) != sorted(order) or re.search(r"\d\s*[+=/]\s*\d", line):  # "2 + 1 = 3" is a sum, not an order
         return 0.0
     return sum(ours == theirs for ours, theirs in zip(order, guess, strict=True)) / len(order)

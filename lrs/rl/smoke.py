@@ -24,9 +24,9 @@ def problems() -> list[Problem]:
     """So easy that a small model is sometimes right: equal rewards would teach nothing."""
     return [
         Problem(
-            f"What is {start} + 1 + 1 + 1?",
-            str(start + 3),
-            "\n".join(f"Adding one gives {value} + 1 = {value + 1}." for value in range(start, start + 3)),
+            f"What is {n} + 1?",
+            str(n + 1),
+            f"Start with {n} + 0 = {n}.\nAdding one gives {n} + 1 = {n + 1}.\nCheck that {n + 1} - 1 = {n}.",
         )
-        for start in range(1, 7)
+        for n in range(1, 7)
     ]

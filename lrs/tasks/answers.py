@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import re
 from fractions import Fraction
+from typing import Any
 
 _UNSIGNED = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
 _NUMBER = re.compile(
@@ -112,6 +114,25 @@ def choice_answer(text: str) -> str | None:
             return match[1]
     bracketed = re.findall(r"\(([A-J])\)|^\W*([A-J])(?:[.):].*)?\W*\Z", text, re.MULTILINE)
     return "".join(bracketed[-1]) if len({"".join(found) for found in bracketed}) == 1 else None
+
+
+def final_maths(text: str) -> str | None:
+    """`maths_answer` with no gold to say whether it is a number. Equal numbers are spelled alike."""
+    in_words = [line for _, line in _marked(text.rpartition("\n")[2]) if not re.search(r"\d", line)]
+    found = (not in_words and maths_answer(text, numeric=True)) or maths_answer(text, numeric=False)
+    if not found or (value := as_number(found)) is None:
+        return " ".join(found.split()) if found else None
+    is_decimal = 10**9 % value.denominator == 0 and abs(value) < 10**6
+    return str(float(value)) if value.denominator > 1 and is_decimal else str(value)
+
+
+def json_object(response: str) -> dict[str, Any] | None:
+    """The JSON object after any reasoning, with or without a code fence around it."""
+    text = after_reasoning(response)
+    try:
+        return json.loads(text[text.index("{") : text.rindex("}") + 1], strict=False)
+    except (ValueError, RecursionError):
+        return None
 
 
 def exact_answer(text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pkgutil
+import re
 import runpy
 from collections.abc import Callable
 from fractions import Fraction
@@ -90,6 +91,16 @@ class Grader:
     def __init__(self, kind: str | Callable[[str, str], float] = "auto") -> None:
         self._built_in = BUILT_IN.get(kind) if isinstance(kind, str) else None
         self._function = kind if callable(kind) else None if self._built_in else _user_function(kind)
+
+    def stated_answer(self, response: str, question: str) -> str | None:
+        """The final answer, found without the gold, for a vote. The user's own function votes as `exact` does."""
+        text, grade = answers.after_reasoning(response), self._built_in
+        has_options = re.search(r"^\(?A[).] .*\n+\(?B[).] ", question, re.MULTILINE)
+        if grade is _grade_choice or (grade is _grade_by_gold and has_options):
+            return answers.choice_answer(text)
+        if grade in (_grade_maths, _grade_by_gold):
+            return answers.final_maths(text)
+        return _plain(answers.exact_answer(text)) or None
 
     def __call__(self, response: str, answer: str, truncated: bool = False) -> Grade:
         if truncated:

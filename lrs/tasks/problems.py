@@ -72,10 +72,11 @@ def _with_choices(text: str, answer: str, cells: dict[str, Any]) -> tuple[str, s
     else:
         return text, answer
     letters = list(string.ascii_uppercase[: len(options)])
-    if len(options) > 10 or not (answer in options or answer in letters):
+    if len(options) > 10 or answer not in ("", *options, *letters):
         raise LRSError(f"with up to 10 choices, the answer must be a choice's letter or text; got {answer!r:.40}")
     lines = [f"({letter}) {option}" for letter, option in zip(letters, options, strict=True)]
-    return "\n".join([text, "", *lines]), answer if answer in letters and not wrong else letters[options.index(answer)]
+    is_letter = not answer or (answer in letters and not wrong)
+    return "\n".join([text, "", *lines]), answer if is_letter else letters[options.index(answer)]
 
 
 def problem_text(row: Row, column: Column) -> str:
@@ -85,9 +86,12 @@ def problem_text(row: Row, column: Column) -> str:
 
 
 def read_problems(
-    source: str | os.PathLike[str], problem_column: str | None = None, answer_column: str | None = None
+    source: str | os.PathLike[str],
+    problem_column: str | None = None,
+    answer_column: str | None = None,
+    need_answers: bool = True,
 ) -> list[Problem]:
-    """Read a file, a Hub dataset (`owner/name:split`) or a preset."""
+    """Read a file, a Hub dataset (`owner/name:split`) or a preset. An answer that is not needed may be empty."""
     problem, answer = PROBLEM._replace(chosen=problem_column), ANSWER._replace(chosen=answer_column)
 
     def convert(row: Row) -> Problem:
@@ -96,6 +100,8 @@ def read_problems(
         solution = text_of(solutions[0]) if solutions else ""
         if not answer_column and not answer.present(row.cells) and (boxed := last_box(solution)):
             return Problem(text, boxed, solution)
+        if not need_answers and not answer_column and not cell_of(row, answer, required=False):
+            return Problem(*_with_choices(text, "", row.cells), solution)
         gold, worked = gold_answer(row, answer)
         return Problem(*_with_choices(text, gold, row.cells), solution or worked)
 

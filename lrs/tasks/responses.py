@@ -10,7 +10,7 @@ from lrs.tasks.problems import ANSWER, PROBLEM, gold_answer, problem_text
 from lrs.tasks.tables import Column, Row, cell_of, read_items, text_of
 
 RESPONSE = Column("response", ("response", "completion", "output", "generation", "trace"))
-LABEL = Column("label", ("label", "correct", "is_correct", "reward"))
+LABEL = Column("label", ("label", "correct", "is_correct", "reward"), has_flag=False)
 TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 
 
@@ -31,7 +31,7 @@ def _is_truncated(row: Row) -> bool:
     return flag in ("true", "yes", "1") or row.cells.get("finish_reason") == "length"
 
 
-def _label(text: str) -> float:
+def read_label(text: str) -> float:
     try:
         label = TRUTH[text.casefold()] if text.casefold() in TRUTH else float(text)
     except ValueError:
@@ -61,7 +61,7 @@ def read_traces(
     def convert(row: Row) -> LabelledTrace:
         text = _response(row, RESPONSE)
         if LABEL.present(row.cells) or not answer.present(row.cells):
-            grade = Grade("truncated") if _is_truncated(row) else Grade.of(_label(cell_of(row, LABEL)))
+            grade = Grade("truncated") if _is_truncated(row) else Grade.of(read_label(cell_of(row, LABEL)))
         else:
             grade = grader(text, gold_answer(row, answer)[0], _is_truncated(row))
         return LabelledTrace(problem_text(row, problem), text, grade)

@@ -35,6 +35,8 @@ class Column(NamedTuple):
     names: tuple[str, ...]
     chosen: str | None = None
     """the user's own name for it"""
+    has_flag: bool = True
+    """whether `--ROLE-column` can name it"""
 
     def present(self, names: Iterable[str]) -> list[str]:
         wanted = (column_key(self.chosen),) if self.chosen else self.names
@@ -56,13 +58,12 @@ def cell_of(row: Row, column: Column, required: bool = True) -> str:
     names = column.present(row.cells)
     values = {text for name in names if (text := text_of(row.cells[name]))}
     if len(values) > 1:
-        raise LRSError(f"columns {' and '.join(names)} differ: choose one with --{column.role}-column")
+        fix = f"choose one with --{column.role}-column" if column.has_flag else "remove one"
+        raise LRSError(f"columns {' and '.join(names)} differ: {fix}")
     if required and not names:
         looked_for = column.chosen or ", ".join(column.names)
-        raise LRSError(
-            f"no {column.role} column (looked for {looked_for}; found {', '.join(row.cells):.200}): "
-            f"name it with --{column.role}-column"
-        )
+        fix = f"name it with --{column.role}-column" if column.has_flag else "add or rename one"
+        raise LRSError(f"no {column.role} column (looked for {looked_for}; found {', '.join(row.cells):.200}): {fix}")
     if required and not values:
         raise LRSError(f"the {column.role} is empty")
     return next(iter(values), "")

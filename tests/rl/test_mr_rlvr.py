@@ -53,6 +53,7 @@ def test_the_true_order_earns_one_and_a_swap_loses_two_places(order, separator):
 def test_repeated_missing_and_out_of_range_steps_earn_nothing(order):
     for guess in ([], order[:-1], [*order[:-1], order[0]], [*order[:-1], "13"], [*order, "13"], order + order):
         assert order_reward(", ".join(guess), order) == 0
+    assert order_reward(" + ".join(order[:-1]) + " = " + order[-1], order) == 0
 
 
 @pytest.mark.parametrize("count", [3, 4, 6])
@@ -85,7 +86,7 @@ def test_public_solutions_make_tasks_that_leak_nothing_and_can_be_won(data, name
     rows, skipped = mr_rlvr.process_rows(problems)
     assert len(rows) + skipped.total() == len(problems) and len(rows) > len(problems) / 2
     for row in rows:
-        prompt, target = row["prompt"][0]["content"], row["target"]
+        prompt, target = row["prompt"][-1]["content"], row["target"]
         best = ", ".join(target)
         if row["kind"] == "fill":
             best = "\n".join(f"[{number}] {formula}" for number, formula in enumerate(target, 1))

@@ -1,6 +1,5 @@
 """The offline `LLM` form, and features that each need an engine of their own."""
 
-
 import lrs
 from lrs.core.prompt import PromptStyle
 from tests import tiny

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel, TopPLogitsWarper
 
 from lrs.core.site import top_probability
 from lrs.engines.hf.cache import drop_rows
+from lrs.engines.hf.grammar import Grammars
 from lrs.engines.hf.prefill import extend, prefill, select_rows
 from lrs.engines.protocol import Sampling
 
@@ -45,8 +46,13 @@ def decode(
     sampling: Sampling,
     stop_ids: Sequence[int],
     generator: torch.Generator,
+    grammars: Grammars | None,
+    hopeless: Callable[[], Tensor | bool],
 ) -> Iterator[Tokens]:
-    """Yield each step's tokens. The forward pass that reads them runs when the caller asks for more."""
+    """Yield each step's tokens. The forward pass that reads them runs when the caller asks for more.
+
+    `hopeless` tells which rows of the last forward pass must end.
+    """
     state = prefill(model, prompts)
     sequences = torch.arange(len(prompts) * sampling.samples, device=model.device)
     if sampling.samples > 1:
@@ -55,8 +61,10 @@ def decode(
 
     for count in range(1, sampling.max_tokens + 1):
         logits = state.logits.float()
-        ids = _choose(logits, sampling, generator)
-        finished = torch.isin(ids, stops) | (count == sampling.max_tokens)
+        ids = _choose(grammars.allowed(sequences, logits) if grammars else logits, sampling, generator)
+        if grammars:
+            grammars.advance(sequences, ids)
+        finished = torch.isin(ids, stops) | (count == sampling.max_tokens) | hopeless()
         kept = drop_rows(state.cache, finished) if finished.any() else torch.arange(len(ids), device=ids.device)
         yield Tokens(sequences, ids, top_probability(logits), kept)
         if not len(kept):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,8 +14,9 @@ from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
 from lrs.core.site import Site, split_output
-from lrs.core.trace import Trace
+from lrs.core.trace import Trace, Watch
 from lrs.engines.hf.decode import decode
+from lrs.engines.hf.grammar import Grammars, Vocabulary
 from lrs.engines.hf.states import decoder_layer
 from lrs.engines.layers import followed_by, replaced
 from lrs.engines.protocol import Completion, Recording, Sampling
@@ -58,13 +60,19 @@ class HFEngine:
         grouped: list[list[Completion]] = [[] for _ in prompts]
         for start in range(0, len(order), size):
             indices = order[start : start + size]
-            batch = self._run_batch([prompts[index] for index in indices], sampling, steering, generator)
+            schemas = [chats[index].schema for index in indices]
+            grammars = Grammars(self._vocabulary, schemas, sampling.samples) if any(schemas) else None
+            batch = self._run_batch([prompts[index] for index in indices], sampling, steering, generator, grammars)
             for row, completion in enumerate(batch):
                 grouped[indices[row // sampling.samples]].append(completion)
         return grouped
 
     def close(self) -> None:
         """Nothing runs outside this process."""
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer, self.model.config.get_text_config(decoder=True).vocab_size, self.stop_ids[-1])
 
     def check_context(self, prompt_length: int, answer_length: int) -> None:
         context = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
@@ -91,7 +99,12 @@ class HFEngine:
         return min(MAX_BATCH, budget // row_bytes)
 
     def _run_batch(
-        self, prompts: list[list[int]], sampling: Sampling, steering: Settings | None, generator: torch.Generator
+        self,
+        prompts: list[list[int]],
+        sampling: Sampling,
+        steering: Settings | None,
+        generator: torch.Generator,
+        grammars: Grammars | None,
     ) -> list[Completion]:
         if steering is not None and self.bundle is None:
             raise LRSError("this engine has no bundle, so it cannot steer or score")
@@ -105,7 +118,7 @@ class HFEngine:
         ids: list[list[int]] = [[] for _ in range(count)]
         confidences: list[list[float]] = [[] for _ in range(count)]
         with replaced(layer, "forward", followed_by(layer.forward, tap.after_layer)):
-            for step in decode(self.model, prompts, sampling, self.stop_ids, generator):
+            for step in decode(self.model, prompts, sampling, self.stop_ids, generator, grammars, lambda: tap.hopeless):
                 columns = step.sequences.tolist(), step.ids.tolist(), step.confidence.tolist()
                 for sequence, token, confidence in zip(*columns, strict=True):
                     ids[sequence].append(token)
@@ -119,6 +132,8 @@ class HFEngine:
         completions = []
         for row, (tokens, trace) in enumerate(zip(ids, traces, strict=True)):
             truncated = tokens[-1] not in self.stop_ids
+            if trace is not None:
+                trace.dropped = truncated and len(tokens) < sampling.max_tokens
             completions.append(
                 Completion(
                     text=self.tokenizer.decode(tokens if truncated else tokens[:-1], skip_special_tokens=True),
@@ -145,6 +160,10 @@ class _Tap:
         self.sequences: list[Tensor] = []
         self.recorded: list[Tensor] = []
         self.results: list[Tensor] = []
+        self.hopeless: Tensor | bool = False
+        self.watches: list[Watch] = []
+        if bundle and settings and settings.stop_below:
+            self.watches = [Watch(bundle.scorer, settings.stop_below) for _ in range(rows)]
 
     def after_layer(self, output: Any) -> None:
         if self.next_rows is None:
@@ -160,6 +179,10 @@ class _Tap:
             self.site.confidence[: len(hidden)] = confidence
             torch.ops.lrs.step(hidden, None, self.site.key)
             self.results.append(self.site.results[: len(hidden)].clone())
+            if self.watches:
+                rewards = zip(sequences.tolist(), self.results[-1][:, 0].tolist(), strict=True)
+                verdicts = [self.watches[sequence].gives_up(reward) for sequence, reward in rewards]
+                self.hopeless = torch.tensor(verdicts, device=sequences.device)
 
     def _by_sequence(self, steps: list[Tensor], ids: list[list[int]], empty: Tensor) -> Sequence[Tensor]:
         if not steps:

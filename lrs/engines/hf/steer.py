@@ -18,7 +18,7 @@ from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.bundle_files import load
 from lrs.core.settings import Settings
 from lrs.core.site import NOT_RUN, Site, split_output, top_probability
-from lrs.core.trace import Trace
+from lrs.core.trace import Trace, Watch
 from lrs.engines.hf.states import decoder_layer, unwrapped
 from lrs.engines.layers import followed_by, replaced
 from lrs.errors import LRSError
@@ -44,13 +44,11 @@ class _ReportingCriteria(StoppingCriteriaList):
     report: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        finished = super().__call__(*args, **kwargs)
-        self.report(finished)
-        return finished
+        return self.report(super().__call__(*args, **kwargs))
 
 
 class _Call:
-    """The state of one call to `generate()`. Nothing here reads the device until the call ends."""
+    """The state of one call to `generate()`. Only `stop_below` reads the device before the call ends."""
 
     def __init__(self, model: PreTrainedModel, bundle: Bundle, settings: Settings) -> None:
         self.model, self.bundle, self.settings = model, bundle, settings
@@ -61,6 +59,8 @@ class _Call:
         self.confidence: Tensor | None = None
         self.running = torch.ones(0, dtype=torch.bool)
         self.steps: list[tuple[Tensor, Tensor]] = []
+        self.watches: list[Watch] = []
+        self.dropped: set[int] = set()
 
     def after_layer(self, output: Any) -> None:
         hidden, _ = split_output(output)
@@ -74,18 +74,32 @@ class _Call:
             self.confidence = top_probability(logits)
         return logits
 
-    def after_token(self, finished: Tensor) -> None:
+    def after_token(self, finished: Tensor) -> Tensor:
+        """Returns the rows that must end."""
         rows = len(finished)
         if self.site is None:
             self.site = self._open_site(rows)
             self.running = torch.ones(rows, dtype=torch.bool, device=self.device)
+            if self.settings.stop_below:
+                self.watches = [Watch(self.bundle.scorer, self.settings.stop_below) for _ in range(rows)]
         else:
             self.steps.append((self.running, self.site.results[:rows].clone()))
+            if self.watches:
+                finished = self._with_hopeless(finished)
         self.running = self.running & ~finished.to(self.device)
         self.site.settings[:rows, 0] *= self.running
         self.site.results[:rows] = NOT_RUN
         if self.confidence is not None:
             self.site.confidence[:rows] = self.confidence
+        return finished
+
+    def _with_hopeless(self, finished: Tensor) -> Tensor:
+        running, results = self.steps[-1]
+        going_on, rewards = (running & ~finished.to(self.device)).tolist(), results[:, 0].tolist()
+        self.dropped |= {
+            row for row, watch in enumerate(self.watches) if going_on[row] and watch.gives_up(rewards[row])
+        }
+        return finished | finished.new_tensor([row in self.dropped for row in range(len(finished))])
 
     def _open_site(self, rows: int) -> Site:
         site = _last_site.get(self.model)
@@ -95,7 +109,10 @@ class _Call:
         return site
 
     def traces(self) -> list[Trace]:
-        traces = [Trace(self.settings.mode, scorer=self.bundle.scorer) for _ in self.running]
+        traces = [
+            Trace(self.settings.mode, scorer=self.bundle.scorer, dropped=row in self.dropped)
+            for row in range(len(self.running))
+        ]
         if self.steps and self.settings.mode != "off":
             running, results = (torch.stack(part, dim=1).cpu() for part in zip(*self.steps, strict=True))
             if (results[..., 1] == NOT_RUN).any():
@@ -151,6 +168,8 @@ class Run:
             _refuse("use_cache=False, which recomputes earlier tokens unsteered", "pass use_cache=True")
         if config.guidance_scale not in (None, 1):
             _refuse("guidance_scale, which runs the model twice a token", "drop that argument")
+        if self.settings.stop_below and config.eos_token_id is None:
+            _refuse("stop_below without an end token, as a dropped row would run on", "pass eos_token_id")
         validate(mode, config, *args, **kwargs)
 
     def _get_logits_processor(self, build: Any, *args: Any, **kwargs: Any) -> LogitsProcessorList:

@@ -31,13 +31,16 @@ class VLLMEngine:
             self._folder = tempfile.TemporaryDirectory(prefix="lrs-")
             save(bundle, self._folder.name)
             arguments["additional_config"] = arguments.get("additional_config", {}) | {KEY: self._folder.name}
-        self.llm = LLM(model, **arguments)
+        # Given the choice, a small model can fill its whole reply with spaces.
+        structured = {"backend": "guidance", "disable_any_whitespace": True}
+        self.llm = LLM(model, **{"structured_outputs_config": structured} | arguments)
         self.tokenizer = self.llm.get_tokenizer()
 
     def generate(
         self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
     ) -> list[list[Completion]]:
         from vllm import SamplingParams
+        from vllm.sampling_params import StructuredOutputsParams
 
         if steering is None and self.has_bundle:
             steering = Settings(mode="off")
@@ -50,8 +53,9 @@ class VLLMEngine:
                 top_p=sampling.top_p,
                 seed=sampling.seed_for(index),
                 extra_args=steering and request_arguments(steering),
+                structured_outputs=StructuredOutputsParams(json=chat.schema) if chat.schema else None,
             )
-            for index in range(len(chats))
+            for index, chat in enumerate(chats)
         ]
         return [
             [_completion(request.prompt_token_ids, output) for output in request.outputs]

@@ -7,6 +7,7 @@ of token `i - 1`, which the step read.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,10 @@ def pack(results: Tensor, confidence: Tensor) -> Tensor:
     """The reward's sign bit holds the gate."""
     signed = torch.copysign(results[:, 0], 0.5 - results[:, 1])
     return torch.stack([signed, confidence], dim=1).view(torch.int64)[:, 0]
+
+
+def reward_of(entry: int) -> float:
+    return abs(struct.unpack_from("f", struct.pack("q", entry))[0])
 
 
 def unpack(entries: Sequence[int]) -> Entries:

@@ -11,11 +11,15 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from vllm.exceptions import VLLMValidationError
+from vllm.v1.engine import FinishReason
 
-from lrs.core.trace import Trace
+from lrs.core.trace import Trace, Watch
 from lrs.engines.vllm import KEY, entries, hooks, metrics
 from lrs.engines.vllm.catalog import Catalog, Choice
 from lrs.errors import LRSError
+
+DROPPED = "lrs_stop_below"
+"""the `stop_reason` of a sequence that `stop_below` ended"""
 
 
 @dataclass(slots=True)
@@ -25,13 +29,18 @@ class Record:
     choice: Choice
     entries: array[int] = field(default_factory=lambda: array("q"))
     result: dict[str, Any] | None = None
+    watch: Watch | None = None
 
-    def finish(self) -> dict[str, Any]:
+    def __post_init__(self) -> None:
+        if self.choice.settings.stop_below:
+            self.watch = Watch(self.choice.bundle.scorer, self.choice.settings.stop_below)
+
+    def finish(self, dropped: bool = False) -> dict[str, Any]:
         if self.result is None:
             # The mode that ran: an engine core without the bundle sends no entries.
             mode = self.choice.settings.mode if self.entries else "off"
             past = entries.unpack(self.entries if mode != "off" else ())
-            trace = Trace(mode, past.reward.tolist(), past.fired.tolist(), self.choice.bundle.scorer)
+            trace = Trace(mode, past.reward.tolist(), past.fired.tolist(), self.choice.bundle.scorer, dropped)
             self.result = trace.summary(self.choice.per_token)
             if self.choice.per_token:
                 self.result["confidence"] = past.confidence.tolist()
@@ -58,19 +67,25 @@ def refuse(feature: str) -> NoReturn:
     raise VLLMValidationError(f"{feature} would run unsteered, so an engine with --latent-steering refuses it")
 
 
-def receive(outputs: list[Any], states: dict[str, Any]) -> None:
-    """The entries of a whole step ride on its first output."""
+def receive(outputs: list[Any], states: dict[str, Any]) -> set[str]:
+    """The entries of a whole step ride on its first output. Returns the requests that fell under `stop_below`."""
+    hopeless = set()
     if outputs and (carried := outputs[0].kv_transfer_params) and KEY in carried:
         outputs[0].kv_transfer_params = None
         request_ids, values = carried[KEY]
         for state, entry in zip(map(states.get, request_ids), values, strict=True):
             if state is not None:
-                state.lrs_record.entries.append(entry)
+                record = state.lrs_record
+                if record.watch and record.entries and record.watch.gives_up(entries.reward_of(entry)):
+                    hopeless.add(state.request_id)
+                record.entries.append(entry)
+    return hopeless
 
 
 def _attach(engine: Any, catalog: Catalog) -> None:
     """Wrap one engine's own objects, so that other engines in the process stay stock."""
     processor = engine.output_processor
+    hopeless: set[str] = set()
 
     def validate_params(original: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         with as_bad_request():
@@ -86,8 +101,17 @@ def _attach(engine: Any, catalog: Catalog) -> None:
             exchange.setdefault(request.external_req_id, []).append(record)
 
     def process_outputs(original: Any, engine_core_outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        receive(engine_core_outputs, processor.request_states)
-        return original(engine_core_outputs, *args, **kwargs)
+        # A step's outputs may come in several calls, so a verdict waits for its own output.
+        hopeless.update(receive(engine_core_outputs, processor.request_states))
+        dropped = []
+        for output in engine_core_outputs if hopeless else ():
+            if output.request_id in hopeless and output.finish_reason is None:
+                output.finish_reason, output.stop_reason = FinishReason.LENGTH, DROPPED
+                dropped.append(output.request_id)
+        processed = original(engine_core_outputs, *args, **kwargs)
+        processed.reqs_to_abort += dropped
+        hopeless.difference_update([request for request in hopeless if request not in processor.request_states])
+        return processed
 
     def generate(original: Any, prompt: Any, sampling_params: Any, request_id: str, **kwargs: Any) -> Any:
         # The prompts of one HTTP request are submitted in order, but may be admitted in any.
@@ -116,7 +140,7 @@ def _new_engine(original: Any, engine: Any, vllm_config: Any, *args: Any, **kwar
 def _new_completion_output(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
     output = original(state, *args, **kwargs)
     if output.finish_reason is not None and hasattr(state, "lrs_record"):
-        setattr(output, KEY, state.lrs_record.finish())
+        setattr(output, KEY, state.lrs_record.finish(output.stop_reason == DROPPED))
     return output
 
 

@@ -1,0 +1,1 @@
+"""Knowing when to trust, retry or stop, and measuring how well a model knows itself."""

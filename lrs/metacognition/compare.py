@@ -1,0 +1,69 @@
+"""`lrs solve --compare`: accuracy against tokens, for each way of answering."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from lrs.evaluation.statistics import accuracy_interval, paired, ratio_interval
+from lrs.metacognition.pool import SIGNALS, Outcomes, Pool, Replay
+from lrs.metacognition.respondent import Record, Respondent
+from lrs.metacognition.signals import measure
+from lrs.metacognition.solve import is_right, solve
+from lrs.metacognition.thresholds import MARGINS, replay_of, stored_policy
+from lrs.metacognition.voting import SAMPLES, Policy
+from lrs.tasks.grading import Grader
+from lrs.tasks.problems import Problem
+
+MATCHING_STEPS = 14
+
+
+def _point(outcomes: Outcomes) -> Record:
+    return {"accuracy": float(outcomes.right.mean()), "tokens": float(outcomes.tokens.mean())}
+
+
+def _described(outcomes: Outcomes, majority: Outcomes) -> Record:
+    return _point(outcomes) | {
+        "accuracy_ci95": accuracy_interval(outcomes.right),
+        "over_majority": paired(majority.right, outcomes.right)._asdict(),
+        "token_share": float(outcomes.tokens.sum() / majority.tokens.sum()),
+        "token_share_ci95": ratio_interval(outcomes.tokens, majority.tokens),
+    }
+
+
+def _at_equal_tokens(replay: Replay, policy: Policy, tokens: int) -> Outcomes:
+    """At the least margin that spends as many tokens. No label is read in finding it."""
+    low, high = 0.0, float(policy.attempts)
+    for _ in range(MATCHING_STEPS):
+        middle = (low + high) / 2
+        is_enough = replay.outcomes(replace(policy, margin=middle)).tokens.sum() >= tokens
+        low, high = (low, middle) if is_enough else (middle, high)
+    return replay.outcomes(replace(policy, margin=high))
+
+
+def compare(
+    respondent: Respondent, problems: Sequence[Problem], grader: Grader, diagnosis: str | None = None
+) -> Record:
+    """The voting arms are replayed on one pool of attempts. With a diagnosis, the harness runs too."""
+    policies = {arm: stored_policy(respondent, arm) for arm in SIGNALS}
+    assert respondent.bundle is not None
+    pool = Pool(respondent, problems, grader)
+    replays = {arm: replay_of(pool, arm, policy, respondent.bundle) for arm, policy in policies.items()}
+    tallies = replays["latent"].tallies(policies["latent"])
+    latent, majority = pool.outcomes(tallies), pool.majority()
+    confidence = _at_equal_tokens(replays["confidence"], policies["confidence"], int(latent.tokens.sum()))
+    outcomes = {"greedy": pool.majority(range(1)), "majority": majority, "confidence": confidence, "latent": latent}
+    if diagnosis:
+        solutions = solve([problem.text for problem in problems], respondent, strategy="harness", diagnosis=diagnosis)
+        right = [is_right(solution, p.answer, grader) for solution, p in zip(solutions, problems, strict=True)]
+        outcomes["harness"] = Outcomes(np.array(right), np.array([solution.tokens for solution in solutions]))
+
+    arms = {name: _described(found, majority) for name, found in outcomes.items()}
+    arms["latent"]["over_confidence"] = paired(confidence.right, latent.right)._asdict()
+    arms["latent"]["calibration"] = measure(latent.right, list(map(policies["latent"].confidence, tallies)))
+    arms["majority"]["curve"] = [_point(pool.majority(range(1, 2 + count))) for count in range(SAMPLES)]
+    for arm, policy in policies.items():
+        arms[arm]["curve"] = [_point(replays[arm].outcomes(replace(policy, margin=margin))) for margin in MARGINS]
+    return {"n": len(problems), "model": respondent.model, "steered": respondent.steer, "arms": arms}

@@ -1,0 +1,105 @@
+"""One greedy and eight sampled attempts at each problem, on which any way of voting can be replayed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lrs.core.trace import Scorer, Watch
+from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
+from lrs.metacognition.voting import SAMPLES, Ballot, Policy, Tally, settle
+from lrs.tasks.grading import Grader
+from lrs.tasks.problems import Problem
+
+SIGNALS = {"latent": "reward", "confidence": "confidence"}
+"""the per-token signal that each voting arm weighs by"""
+
+
+class Attempt(NamedTuple):
+    answer: str | None
+    is_right: bool
+    tokens: int
+    signals: dict[str, list[float]]
+
+
+class Outcomes(NamedTuple):
+    """Of one way of answering, per problem."""
+
+    right: NDArray[np.bool_]
+    tokens: NDArray[np.int_]
+
+
+class Pool:
+    def __init__(self, respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> None:
+        def dialogue(question: str) -> Dialogue:
+            chat = respondent.prompt.chat(question)
+            completions = (yield Ask(chat)) + (yield Ask(chat, RETRY_TEMPERATURE, SAMPLES))
+            rows = [[c.text, c.truncated, c.tokens, c.steering["reward"], c.confidence] for c in completions]
+            return {"attempts": rows}
+
+        records = respondent.run("attempts", SAMPLES, [problem.text for problem in problems], dialogue)
+        self.attempts = [
+            [
+                Attempt(
+                    None if truncated else grader.stated_answer(text, problem.text),
+                    grader(text, problem.answer, truncated).correct,
+                    tokens,
+                    {"reward": reward, "confidence": confidence[:-1]},  # the same tokens as the reward's
+                )
+                for text, truncated, tokens, reward, confidence in record["attempts"]
+            ]
+            for problem, record in zip(problems, records, strict=True)
+        ]
+
+    def outcomes(self, tallies: Sequence[Tally]) -> Outcomes:
+        winners = zip(self.attempts, (tally.winner() for tally in tallies), strict=True)
+        right = [winner is not None and attempts[winner.attempt].is_right for attempts, winner in winners]
+        return Outcomes(np.array(right), np.array([tally.tokens for tally in tallies]))
+
+    def majority(self, chosen: range = range(1, 1 + SAMPLES)) -> Outcomes:
+        """An unweighted vote among the chosen attempts that finished. Attempt 0 is the greedy one."""
+        return self.outcomes(
+            [Tally(Ballot(row[i].answer, 1, row[i].tokens, i) for i in chosen) for row in self.attempts]
+        )
+
+
+class Replay:
+    """What a settled vote on one signal would have done, to the token."""
+
+    def __init__(self, pool: Pool, signal: str, weighing: Policy, watcher: Scorer) -> None:
+        self.pool = pool
+        self.ballots = [
+            [Ballot(a.answer, weighing.weight(a.signals[signal], i), a.tokens, i) for i, a in enumerate(row)]
+            for row in pool.attempts
+        ]
+        self.lows = [[_lowest_so_far(a.signals[signal], watcher) for a in row[1:]] for row in pool.attempts]
+        self._cut: dict[float, list[list[Ballot]]] = {}
+
+    def _after_drops(self, stop_below: float) -> list[list[Ballot]]:
+        def cut(ballot: Ballot, lows: NDArray[np.float64]) -> Ballot:
+            survived = int((lows >= stop_below).sum())
+            # The reward of one token is known only when the next has been sampled.
+            return ballot if survived == len(lows) else ballot._replace(answer=None, tokens=survived + 2)
+
+        if stop_below not in self._cut:
+            rows = zip(self.ballots, self.lows, strict=True)
+            self._cut[stop_below] = [[greedy, *map(cut, sampled, lows)] for (greedy, *sampled), lows in rows]
+        return self._cut[stop_below]
+
+    def tallies(self, policy: Policy, rotation: int = 0) -> list[Tally]:
+        """`rotation` starts at another sample, which gives another equally likely run."""
+        return [
+            settle([greedy, *sampled[rotation:], *sampled[:rotation]], policy)
+            for greedy, *sampled in self._after_drops(policy.stop_below)
+        ]
+
+    def outcomes(self, policy: Policy, rotation: int = 0) -> Outcomes:
+        return self.pool.outcomes(self.tallies(policy, rotation))
+
+
+def _lowest_so_far(signal: list[float], watcher: Scorer) -> NDArray[np.float64]:
+    """The last value comes when the attempt has ended anyway."""
+    return np.minimum.accumulate(np.fromiter(map(Watch(watcher).add, signal[:-1]), np.float64))

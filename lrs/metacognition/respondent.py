@@ -1,0 +1,167 @@
+"""Running many dialogues with one model: batched on a local engine, concurrent on a server, and resumable.
+
+A dialogue is a generator that yields an `Ask` and is sent its completions, so a strategy reads as the
+story of one problem.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+from tqdm import tqdm
+
+from lrs import SHIPPED_BUNDLE
+from lrs.core.bundle import Bundle
+from lrs.core.bundle_files import load
+from lrs.core.prompt import Chat, PromptStyle
+from lrs.core.settings import Settings
+from lrs.engines.options import CONCURRENT_REQUESTS, EngineOptions
+from lrs.engines.protocol import Completion, Engine, Sampling
+from lrs.errors import LRSError
+from lrs.files import Journal, digest
+
+RETRY_TEMPERATURE = 0.7
+DIALOGUES_AT_ONCE = 256
+Item = TypeVar("Item")
+
+
+class Ask(NamedTuple):
+    chat: Chat
+    temperature: float = 0.0
+    samples: int = 1
+    stop_below: float = 0.0
+
+
+Record = dict[str, Any]
+Dialogue = Generator[Ask, list[Completion], Record]
+
+
+class Respondent:
+    """A model and how to reach it. The engine opens on first use and stays open until `close`.
+
+    With neither a bundle nor a model, a local engine runs the shipped bundle's. With `out`, finished
+    problems are kept in that folder. Further keywords are those of `EngineOptions`.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle | str | os.PathLike[str] | None = None,
+        model: str | None = None,
+        *,
+        steer: bool = False,
+        prompt: PromptStyle | None = None,
+        max_tokens: int = Sampling.max_tokens,
+        seed: int = 0,
+        out: str | os.PathLike[str] | None = None,
+        **engine: Any,
+    ) -> None:
+        self.options, self.sampling = EngineOptions(**engine), Sampling(max_tokens, seed=seed)
+        if bundle is None and model is None and self.options.kind != "server":
+            bundle = SHIPPED_BUNDLE
+        self.bundle = None if bundle is None else load(bundle)
+        if steer and self.bundle is None:
+            raise LRSError("steering needs a bundle: pass --bundle")
+        self.model = model or (self.bundle.model.id if self.bundle else "")
+        self.prompt = prompt or (self.bundle.prompt if self.bundle else PromptStyle())
+        self.steer, self.out = steer, None if out is None else Path(out)
+        self._engine: Engine | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._engine is not None:
+            self._engine.close()
+        self._engine = None
+
+    @property
+    def mode(self) -> str:
+        return "steer" if self.steer else "score"
+
+    def identity(self) -> Record:
+        """What the signals depend on."""
+        return {
+            "model": self.options.served_model or self.model,
+            "bundle": self.bundle and self.bundle.network.digest(),
+            "steering": asdict(self._settings(0)) if self.steer else None,
+            "prompt": asdict(self.prompt),
+        }
+
+    def _settings(self, stop_below: float) -> Settings:
+        assert self.bundle is not None
+        return replace(self.bundle.settings, mode=self.mode, stop_below=stop_below)
+
+    def run(self, name: str, job: Any, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]) -> list[Record]:
+        """Each item's record. `job` and the items are JSON, and hold all else that the records depend on."""
+        made = [job, self.identity(), self.options.engine, self.options.dtype, asdict(self.sampling)]
+        journal = Journal(self.out and self.out / f"{name}-{digest(made)}.jsonl")
+        keys = [digest(item) for item in items]
+        missing = [(key, item) for key, item in dict(zip(keys, items, strict=True)).items() if key not in journal]
+        if missing:
+            self._engine = self._engine or self.options.open(self.model, self.bundle)
+        is_server = self.options.kind == "server"
+        size = 1 if is_server else DIALOGUES_AT_ONCE
+        groups = [missing[start : start + size] for start in range(0, len(missing), size)]
+        with tqdm(desc=name, total=len(missing), unit="problem", leave=False, mininterval=1) as bar:
+
+            def converse(group: list[tuple[str, Item]]) -> None:
+                for key, record in self._converse({key: dialogue(item) for key, item in group}):
+                    journal.add(key, record)
+                    bar.update()
+
+            if is_server:
+                _concurrently(converse, groups, self.options.batch_size or CONCURRENT_REQUESTS)
+            else:
+                for group in groups:
+                    converse(group)
+        return [journal[key] for key in keys]
+
+    def _converse(self, dialogues: dict[str, Dialogue]) -> Generator[tuple[str, Record]]:
+        """Advance the dialogues in step, with one engine call for the asks that are alike."""
+        replies: dict[str, Any] = dict.fromkeys(dialogues)
+        turn = 0
+        while replies:
+            alike: dict[tuple[Any, ...], dict[str, Chat]] = defaultdict(dict)
+            for key, completions in replies.items():
+                try:
+                    ask = dialogues[key].send(completions)
+                    alike[ask[1:]][key] = ask.chat
+                except StopIteration as end:
+                    yield key, end.value
+            replies = {}
+            for (temperature, samples, stop_below), chats in alike.items():
+                turn += 1
+                seed = self.sampling.seed_for(f"{next(iter(chats))} {turn}")
+                sampling = replace(self.sampling, temperature=temperature, samples=samples, seed=seed)
+                replies |= zip(chats, self._generate(list(chats.values()), sampling, stop_below), strict=True)
+
+    def _generate(self, chats: list[Chat], sampling: Sampling, stop_below: float) -> list[list[Completion]]:
+        if self._engine is None:
+            raise LRSError("the engine was closed")
+        groups = self._engine.generate(chats, sampling, self._settings(stop_below) if self.bundle else None)
+        result = groups[0][0].steering
+        if self.bundle and result.get("reward") and abs(self.bundle.scorer(result["reward"]) - result["score"]) > 1e-6:
+            raise LRSError(f"the server's default bundle is not {self.bundle.name!r}: pass that one as --bundle")
+        return groups
+
+
+def _concurrently(work: Callable[[Any], None], jobs: Sequence[Any], threads: int) -> None:
+    """After a failure, the jobs under way finish and are kept, and no more begin."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for future in as_completed([pool.submit(work, job) for job in jobs]):
+            future.result()
+    except Exception:
+        pool.shutdown(cancel_futures=True)
+        raise
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,61 @@
+"""How well a signal in [0, 1] tells right answers from wrong ones, and how well it is calibrated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lrs.evaluation.statistics import auroc, auroc_interval
+
+BINS, RESAMPLES = 10, 1000
+PASS_AUROC, FAIL_AUROC, PASS_ECE, FAIL_ECE = 0.60, 0.55, 0.15, 0.25
+
+
+def _binned(is_right: Any, scores: Any) -> Any:
+    """Rows of each bin's count, sum of scores and number right."""
+    bins = np.minimum((scores * BINS).astype(int), BINS - 1)
+    return np.array([np.bincount(bins, weights, BINS) for weights in (np.ones(len(bins)), scores, is_right)])
+
+
+def calibration_error(is_right: Any, scores: Any) -> float:
+    """ECE, over ten bins of equal width."""
+    counts, claimed, right = _binned(is_right, scores)
+    return float(np.abs(claimed - right).sum() / counts.sum())
+
+
+def is_usable(is_right: ArrayLike, scores: ArrayLike) -> bool:
+    """The paper's bar for AUROC, and an interval that leaves out chance."""
+    area = auroc(is_right, scores)
+    return area is not None and area >= FAIL_AUROC and auroc_interval(is_right, scores)[0] > 0.5
+
+
+def measure(is_right: ArrayLike, scores: ArrayLike) -> dict[str, Any]:
+    labels, values = np.asarray(is_right, dtype=bool), np.asarray(scores, dtype=float)
+    if (area := auroc(labels, values)) is None:
+        return {"n": len(labels), "auroc": None, "usable": False, "verdict": "absent"}
+    chance = np.random.default_rng(0)
+    draws = (chance.integers(len(labels), size=len(labels)) for _ in range(RESAMPLES))
+    errors = [calibration_error(labels[draw], values[draw]) for draw in draws]
+    figures = {
+        "n": len(labels),
+        "auroc": area,
+        "auroc_ci95": auroc_interval(labels, values),
+        "ece": calibration_error(labels, values),
+        "ece_ci95": np.quantile(errors, [0.025, 0.975]).tolist(),
+        "usable": is_usable(labels, values),
+        "reliability": [[claimed / n, right / n, int(n)] for n, claimed, right in _binned(labels, values).T if n],
+    }
+    return figures | {"verdict": verdict([figures])}
+
+
+def verdict(measured: Iterable[dict[str, Any]]) -> str:
+    """The paper's four verdicts, for one signal or for several together."""
+    pairs = [(figures["auroc"] or 0, figures.get("ece", 1)) for figures in measured]
+    if all(area >= PASS_AUROC and error <= PASS_ECE for area, error in pairs):
+        return "calibrated"
+    if all(area >= FAIL_AUROC and error <= FAIL_ECE for area, error in pairs):
+        return "adequate"
+    return "discriminative but miscalibrated" if any(area >= FAIL_AUROC for area, _ in pairs) else "absent"

@@ -1,0 +1,98 @@
+"""`lrs solve`: an answer with a calibrated confidence and its cost, by either strategy."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from lrs.core.prompt import PromptStyle
+from lrs.errors import LRSError
+from lrs.metacognition.diagnosis import read_diagnosis
+from lrs.metacognition.harness import ATTEMPTS, harness
+from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
+from lrs.metacognition.thresholds import stored_policy
+from lrs.metacognition.voting import Ballot, Policy, Tally
+from lrs.tasks.grading import Grader
+
+MAX_ATTEMPTS = 64
+
+
+@dataclass(frozen=True)
+class Solution:
+    question: str
+    answer: str | None
+    """None for an abstention"""
+    text: str | None
+    """the best attempt, whole, even in an abstention"""
+    confidence: float | None
+    """the chance that the best attempt is right; None where no signal could be read"""
+    tokens: int
+    """all that were generated, dropped attempts and judge calls included"""
+    attempts: int
+    unparsed: int
+    """replies that were cut off at the token limit or could not be read"""
+    dropped: int = 0
+    """attempts ended early as hopeless"""
+
+
+def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) -> Dialogue:
+    """The first attempt is greedy and runs to its end, so that there is nearly always an answer."""
+    chat, tally = style.chat(question), Tally()
+    texts: list[str] = []
+    dropped = 0
+    while not tally.is_settled(policy):
+        (attempt,) = yield Ask(chat, RETRY_TEMPERATURE, stop_below=policy.stop_below) if texts else Ask(chat)
+        answer = None if attempt.truncated else grader.stated_answer(attempt.text, question)
+        tally.add(Ballot(answer, policy.weight(attempt.steering["reward"], len(texts)), attempt.tokens, len(texts)))
+        texts.append(attempt.text)
+        dropped += attempt.steering.get("dropped", False)
+    winner = tally.winner()
+    return {
+        "answer": winner and winner.answer,
+        "text": winner and texts[winner.attempt],
+        "confidence": winner and policy.confidence(tally),
+        "tokens": tally.tokens,
+        "attempts": len(texts),
+        "unparsed": sum(ballot.answer is None for ballot in tally.ballots) - dropped,
+        "dropped": dropped,
+    }
+
+
+def solve(
+    questions: str | Sequence[str],
+    respondent: Respondent | None = None,
+    *,
+    strategy: str = "latent",
+    diagnosis: str | os.PathLike[str] | None = None,
+    attempts: int | None = None,
+    abstain_below: float = 0.0,
+    grader: str = "auto",
+) -> Any:
+    """A `Solution` for one question, or a list for several. `grader` says what kind of answer to look for."""
+    if strategy not in ("latent", "harness"):
+        raise LRSError(f"the strategy must be latent or harness; got {strategy!r}")
+    if not 0 <= abstain_below <= 1 or not (attempts is None or 1 <= attempts <= MAX_ATTEMPTS):
+        raise LRSError(f"abstain_below must be from 0 to 1, and attempts from 1 to {MAX_ATTEMPTS}")
+    texts = [questions] if isinstance(questions, str) else list(questions)
+    if not all(text.strip() for text in texts):
+        raise LRSError("a question is empty")
+    with nullcontext(respondent) if respondent else Respondent() as asked:
+        if strategy == "latent":
+            policy, reader = stored_policy(asked), Grader(grader)
+            policy = replace(policy, attempts=attempts or policy.attempts)
+            job = [asdict(policy), grader]
+            records = asked.run(strategy, job, texts, lambda text: latent(text, asked.prompt, policy, reader))
+        else:
+            (rule, _), most = read_diagnosis(diagnosis, asked), attempts or ATTEMPTS
+            records = asked.run(strategy, [asdict(rule), most], texts, lambda t: harness(t, asked.prompt, rule, most))
+    solutions = [Solution(text, **record) for text, record in zip(texts, records, strict=True)]
+    solutions = [s if (s.confidence or 0) >= abstain_below and s.answer else replace(s, answer=None) for s in solutions]
+    return solutions[0] if isinstance(questions, str) else solutions
+
+
+def is_right(solution: Solution, gold: str, grader: Grader) -> bool:
+    """An abstention counts as wrong."""
+    return solution.answer is not None and grader(solution.text or "", gold).correct

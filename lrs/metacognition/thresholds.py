@@ -1,0 +1,101 @@
+"""Choosing how a bundle votes, on validation problems."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import logit
+from sklearn.linear_model import LogisticRegression
+
+from lrs.core.bundle import Bundle
+from lrs.core.trace import Scorer
+from lrs.errors import LRSError
+from lrs.metacognition.pool import SIGNALS, Pool, Replay
+from lrs.metacognition.respondent import Respondent
+from lrs.metacognition.signals import is_usable
+from lrs.metacognition.voting import SAMPLES, Policy
+from lrs.tasks.grading import Grader
+from lrs.tasks.problems import Problem
+
+MAX_PROBLEMS = 300
+TOKEN_BUDGET = 0.45
+"""of a majority vote's tokens"""
+MARGINS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0, 1.25, 1.5, 2.0)
+DROPPED_SHARES = (0.15, 0.3, 0.45, 0.6, 0.75)
+ROTATIONS = range(0, SAMPLES, 2)
+
+
+def _logistic(features: Any, labels: Sequence[bool]) -> list[float]:
+    """The weights, then the bias. With one kind of label, only its smoothed rate."""
+    if len(set(labels)) < 2:
+        return [0.0] * np.shape(features)[1] + [float(logit((sum(labels) + 1) / (len(labels) + 2)))]
+    fitted = LogisticRegression().fit(features, labels)
+    return [*fitted.coef_[0].tolist(), *fitted.intercept_.tolist()]
+
+
+def _weighing(pool: Pool, signal: str) -> tuple[Policy, bool]:
+    """A policy with only its weights fitted, and whether the signal is above chance. If not, it is ignored."""
+    finished = [
+        (index, attempt, Scorer().features(attempt.signals[signal]))
+        for row in pool.attempts
+        for index, attempt in enumerate(row)
+        if attempt.answer is not None and attempt.signals[signal]
+    ]
+    features = np.array([[*pair, index == 0] for index, _, pair in finished]).reshape(-1, 3)
+    labels = np.array([attempt.is_right for _, attempt, _ in finished], dtype=bool)
+    independent = np.array([index == 1 for index, _, _ in finished], dtype=bool)
+    usable = is_usable(labels[independent], features[independent, :2].sum(axis=1))
+    mean, tail, greedy_bonus, bias = _logistic(features * [usable, usable, 1], labels.tolist())
+    return Policy(Scorer(mean, tail, bias), greedy_bonus), usable
+
+
+def replay_of(pool: Pool, arm: str, policy: Policy, bundle: Bundle) -> Replay:
+    """An engine drops attempts by the bundle's own score, so a replay of the latent arm must too."""
+    return Replay(pool, SIGNALS[arm], policy, bundle.scorer if arm == "latent" else policy.weigher)
+
+
+def _choose(pool: Pool, arm: str, bundle: Bundle) -> dict[str, Any]:
+    """The most accurate policy within the token budget; failing that, the cheapest."""
+    weighing, usable = _weighing(pool, SIGNALS[arm])
+    replay = replay_of(pool, arm, weighing, bundle)
+    lowest = [lows[-1] for row in replay.lows for lows in row if len(lows) and np.isfinite(lows[-1])]
+    thresholds = [0.0, *(np.quantile(lowest, DROPPED_SHARES).tolist() if usable and lowest else ())]
+    budget, measured = TOKEN_BUDGET * pool.majority().tokens.mean(), {}
+    for policy in (replace(weighing, margin=m, stop_below=t) for t in thresholds for m in MARGINS):
+        measured[policy] = np.mean([replay.outcomes(policy, rotation) for rotation in ROTATIONS], axis=(0, 2))
+    best = max(measured, key=lambda p: (-max(measured[p][1], budget), measured[p][0], -measured[p][1]))
+
+    runs = [replay.tallies(best, rotation) for rotation in ROTATIONS]
+    evidence = [tally.evidence() for tallies in runs for tally in tallies]
+    right = np.concatenate([pool.outcomes(tallies).right for tallies in runs])
+    policy = replace(best, calibration=tuple(_logistic(evidence, right.tolist())))
+    accuracy, tokens = measured[best].tolist()
+    figures = {"signal_used": usable, "candidates": len(measured), "accuracy": accuracy, "tokens": tokens}
+    return {"policy": asdict(policy), **figures}
+
+
+def choose_thresholds(respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> dict[str, Any]:
+    """One mode's entry in `Bundle.voting`."""
+    assert respondent.bundle is not None
+    pool = Pool(respondent, problems[:MAX_PROBLEMS], grader)
+    accuracy, tokens = np.mean(pool.majority(), axis=1).tolist()
+    arms = {arm: _choose(pool, arm, respondent.bundle) for arm in SIGNALS}
+    return {"problems": len(pool.attempts), "majority": {"accuracy": accuracy, "tokens": tokens}, **arms}
+
+
+def stored_policy(respondent: Respondent, arm: str = "latent") -> Policy:
+    bundle, mode = respondent.bundle, respondent.mode
+    if bundle is None:
+        raise LRSError("the latent strategy needs a bundle: pass --bundle, or use --strategy harness")
+    if mode not in bundle.voting:
+        raise LRSError(
+            f"bundle {bundle.name!r} has no voting thresholds for {'steered' if respondent.steer else 'unsteered'} "
+            f"attempts: choose them with lrs tune --voting {mode}"
+        )
+    try:
+        return Policy.of(bundle.voting[mode][arm]["policy"])
+    except (KeyError, TypeError) as error:
+        raise LRSError(f"the voting thresholds of bundle {bundle.name!r} are damaged ({error}): run lrs tune") from None
