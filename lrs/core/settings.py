@@ -64,7 +64,10 @@ class Settings:
                 known = ", ".join(prefix + name for name in names)
                 raise LRSError(f"unknown setting {label!r:.60}; the settings are {known}")
             check_setting(name, value, label)
-        return replace(self, **{label.removeprefix(prefix): value for label, value in changes.items()})
+        try:
+            return replace(self, **{label.removeprefix(prefix): value for label, value in changes.items()})
+        except LRSError as error:  # settings that are each fine, but not together
+            raise LRSError(f"{prefix}{error}") from None
 
     def row(self) -> tuple[float, float, float, float, float]:
         """These settings as one row of the step's settings buffer. A row of zeros is off."""

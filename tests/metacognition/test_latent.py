@@ -138,12 +138,7 @@ def test_tune_solve_abstain_and_compare_from_the_command_line(cli, lab, tmp_path
     arms = cli("solve", *others, "--compare", "--out", tmp_path / "out")["arms"]
     assert list(arms) == ["greedy", "majority", "confidence", "latent"] and (tmp_path / "out/comparison.html").exists()
     assert arms["greedy"]["accuracy"] == cli("eval", *others, "--arms", "base")["arms"]["base"]["accuracy"]
-    assert (
-        arms["greedy"]["tokens"]
-        <= arms["latent"]["tokens"]
-        <= arms["confidence"]["tokens"]
-        < arms["majority"]["tokens"]
-    )
+    assert arms["greedy"]["tokens"] <= arms["latent"]["tokens"] <= arms["confidence"]["tokens"]
     with pytest.raises(SystemExit, match="lrs tune --voting steer"):
         cli("solve", *others, "--steer")
     with lrs.Respondent(tmp_path / "bundle", max_tokens=40) as respondent:

@@ -5,6 +5,7 @@ import random
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
 
 import httpx
 import openai
@@ -14,6 +15,8 @@ import torch
 import lrs
 from lrs.cli.main import main
 from lrs.core.prompt import PromptStyle
+from lrs.core.trace import Scorer
+from lrs.metacognition.voting import Policy
 from tests import tiny
 from tests.vllm.conftest import assert_matches, assert_same_traces
 from tests.vllm.harness import BLOCK, CHUNK, serve
@@ -40,6 +43,7 @@ BAD = [
     {"lrs_steps": 1.5},
     {"lrs_bundle": "/etc/hostname"},
     {"lrs_trace": 7},
+    {"lrs_stop_below": 0.5, "lrs_mode": "off"},
 ]
 APIS = {
     "/v1/completions": {"prompt": HELLO_IDS, "max_tokens": 12},
@@ -93,6 +97,14 @@ def run_together(server, world, jobs):
         replies = list(pool.map(lambda job: server.complete(*job), jobs))
     for (ids, tokens, keys), reply in zip(jobs, replies, strict=True):
         assert_choice(reply.choices[0], world.solo(ids, tokens, **keys))
+
+
+def assert_nothing_is_left(server):
+    for _ in range(50):
+        if not any((leftovers := server.probe()["leftovers"]).values()):
+            break
+        time.sleep(0.2)
+    assert leftovers == {"requests": 0, "replays": 0, "states": 0, "records": 0}
 
 
 def test_the_server_runs_in_the_mode_under_test(server):
@@ -180,6 +192,34 @@ def test_stop_string_ends_the_result_with_the_text(server, world):
     assert_choice(choice, world.solo(prompt, 9))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_stop_below_ends_a_request_where_transformers_does_and_frees_it(server, world, stream):
+    prompt = tiny.prompt(5, 84)
+    rewards = world.solo(prompt, 40)[1].reward
+    keys = {"lrs_stop_below": min(world.bundles["a"].scorer(rewards[:count]) for count in range(20, 30)) + 1e-3}
+    expected = world.solo(prompt, 40, stop=True, **keys)
+    assert expected[1].dropped
+
+    reply = server.complete(prompt, 100, keys, stream=stream)
+
+    choices = [part.choices[0] for part in (reply if stream else [reply])]
+    assert_matches([token for choice in choices for token in choice.token_ids], choices[-1].latent_steering, expected)
+    assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("length", "lrs_stop_below")
+    assert choices[-1].latent_steering["dropped"]
+    assert_nothing_is_left(server)
+
+
+def test_solve_over_http_equals_transformers_and_refuses_another_bundle(server, world):
+    voting = {"score": {"latent": {"policy": asdict(Policy(Scorer(), attempts=1))}}}
+    ours, other = (
+        replace(world.bundles["a"], scorer=scorer, voting=voting) for scorer in (world.bundles["a"].scorer, Scorer())
+    )
+    remote = {"engine": server.url, "served_model": "tiny", "max_tokens": 8}
+    assert lrs.solve("Hi", lrs.Respondent(ours, **remote)) == lrs.solve("Hi", lrs.Respondent(ours, max_tokens=8))
+    with pytest.raises(lrs.LRSError, match="default bundle"):
+        lrs.solve("Hi", lrs.Respondent(other, **remote))
+
+
 def test_confidence_is_read_before_grammar_and_penalties(server, world):
     options = {"structured_outputs": {"regex": "[0-9]{8}"}, "repetition_penalty": 1.5, "prompt_logprobs": 1}
     keys = {"lrs_trace": 1, "lrs_step_size": 0}
@@ -264,11 +304,7 @@ def test_soak_of_mixed_requests_leaves_no_state(server, world):
         list(pool.map(send, *zip(*plan, strict=True)))
 
     assert server.metric("vllm:num_preemptions_total") > before
-    for _ in range(10):
-        if not any((leftovers := server.probe()["leftovers"]).values()):
-            break
-        time.sleep(1)
-    assert leftovers == {"requests": 0, "replays": 0, "states": 0, "records": 0}
+    assert_nothing_is_left(server)
 
 
 def test_without_the_flag_text_is_stock_and_steering_keys_are_refused(world):
