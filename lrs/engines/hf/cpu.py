@@ -23,8 +23,8 @@ def _attend(
     if length > 1 or mask is None or mask.dtype != torch.bool or mask.shape[1] > 1 or not is_plain:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     grouped = query.reshape(batch, key.shape[1], -1, width) * (options.get("scaling") or width**-0.5)
-    weights = (grouped @ key.mT).float().masked_fill_(~mask, -torch.inf).softmax(-1)
-    return (weights.to(value.dtype) @ value).view(batch, 1, heads, -1), None
+    weights = (grouped @ key.mT).add_(mask.to(key.dtype).log_()).softmax(-1)
+    return (weights @ value).view(batch, 1, heads, -1), None
 
 
 def _packed_linear(layer: nn.Linear, packed: Tensor, inputs: Tensor) -> Tensor:
