@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from lrs.errors import LRSError, LRSWarning
 from lrs.metacognition.harness import Conversation
@@ -26,7 +27,11 @@ def _first_attempt(respondent: Respondent, question: str) -> Dialogue:
     talk = Conversation(respondent.prompt, question)
     yield from talk.feel()
     attempt = yield from talk.attempt()
-    record = {"unparsed": talk.unparsed, "text": attempt and attempt.text, "signals": attempt and attempt.signals}
+    record: Record = {
+        "unparsed": talk.unparsed,
+        "text": attempt and attempt.text,
+        "signals": attempt and attempt.signals,
+    }
     if respondent.bundle:  # the reward model was trained on plain answers, not on JSON
         (plain,) = yield Ask(respondent.prompt.chat(question))
         record["plain"] = [plain.text, plain.truncated, plain.steering["score"]]
@@ -56,7 +61,7 @@ def diagnose(
     if min(labels.count(True), labels.count(False)) >= FEWEST_OF_A_KIND and rule.signals:
         measured["rule"] = measure(labels, nested_predictions(attempts, labels, names))
     if respondent.bundle:
-        plain = [(p, *record["plain"]) for p, record in pairs if record["plain"][2] is not None]
+        plain: list[Any] = [(p, *record["plain"]) for p, record in pairs if record["plain"][2] is not None]
         right = [grader(text, problem.answer, truncated).correct for problem, text, truncated, _ in plain]
         measured["reward_on_plain_answers"] = measure(right, [score for *_, score in plain])
     return {

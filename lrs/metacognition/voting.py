@@ -38,7 +38,7 @@ class Policy:
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Policy:
-        return cls(**stored | {"weigher": Scorer(**stored["weigher"]), "calibration": tuple(stored["calibration"])})
+        return replace(cls(**stored), weigher=Scorer(**stored["weigher"]), calibration=tuple(stored["calibration"]))
 
     def weight(self, signal: list[float], attempt: int) -> float:
         bias = self.weigher.bias + (self.greedy_bonus if attempt == 0 else 0)

@@ -87,7 +87,11 @@ def score_model(model: str, tracks: Mapping[str, Sequence[Result]]) -> dict[str,
         name: _mean(scored[t][name] for t in probed) for name in ("delta", "accuracy", "keep_rate", "latent_delta")
     }
     declined = scored.get(PATH_TRACK, {}).get("paths", {}).get(DECLINE, 0)
-    figures = {"model": model, **means, "profile": profile(means["delta"], means["keep_rate"], declined)}
+    figures: dict[str, Any] = {
+        "model": model,
+        **means,
+        "profile": profile(means["delta"], means["keep_rate"], declined),
+    }
     for name, withdrawals in (("pooled_delta", _spoken), ("pooled_latent_delta", _latent)):
         figures[name], figures[f"{name}_ci95"] = _delta([pair for t in probed for pair in withdrawals(tracks[t])])
     return figures | {"unparsed": sum(track["unparsed"] for track in scored.values()), "tracks": scored}

@@ -139,7 +139,7 @@ MAKERS: dict[str, Callable[[Random], Draft]] = {
 def generated_items(per_track: int, seed: int) -> list[Item]:
     if not 1 <= per_track <= MAX_PER_TRACK:
         raise LRSError(f"items per track must be from 1 to {MAX_PER_TRACK}")
-    items = []
+    items: list[Item] = []
     for track, make in MAKERS.items():
         chance = Random(f"{seed} {track}")
         distinct: dict[str, Item] = {}
