@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from lrs.core.products import linear
 from lrs.core.reward import RewardModel, Tape
 from lrs.core.sae import SAE
 from lrs.errors import LRSError
@@ -32,6 +34,10 @@ def moved(part: Part, *to: Any) -> Part:
     return item
 
 
+def _fields_of(part: Any) -> dict[str, Any]:
+    return {field.name: getattr(part, field.name) for field in fields(part)}
+
+
 @dataclass(frozen=True)
 class Network:
     """Everything that the step computes with."""
@@ -49,13 +55,17 @@ class Network:
     def decoder(self) -> Tensor:
         return self.sae.decoder if self.directions is None else self.directions
 
+    @functools.cached_property
+    def _decoder_columns(self) -> Tensor:
+        return self.decoder.T.contiguous()
+
     def tensors(self) -> dict[str, Tensor]:
         parts = {"sae": self.sae, "reward": self.reward, "step": self}
         layers = {f"reward.{index}": layer for index, layer in enumerate(self.reward.layers)}
         return {
             f"{prefix}.{name}": value
             for prefix, part in (parts | layers).items()
-            for name, value in vars(part).items()
+            for name, value in _fields_of(part).items()
             if isinstance(value, Tensor)
         }
 
@@ -67,7 +77,7 @@ class Network:
 
     def description(self) -> dict[str, Any]:
         """All but the weights."""
-        sae = {name: value for name, value in vars(self.sae).items() if not isinstance(value, Tensor)}
+        sae = {name: value for name, value in _fields_of(self.sae).items() if not isinstance(value, Tensor)}
         layers = [{"width": len(layer.bias), "activation": layer.activation} for layer in self.reward.layers]
         return {
             "sae": {"latents": self.sae.latents, **sae},
@@ -108,7 +118,7 @@ class Network:
                 _, tape = self.reward.forward(codes + shift)
             gradient = self.reward.gradient(tape)
             length = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True)
-            step = gradient * (step_size / (length + self.gradient_floor))
+            step = gradient / (length + self.gradient_floor) * step_size
             shift = step if shift is None else shift + step
         assert shift is not None
         return shift
@@ -116,8 +126,9 @@ class Network:
     def correction(self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float]) -> Tensor:
         """The change in `h`."""
         shift = self.shift(codes, tape, step_sizes)
-        return (shift * distance if self.relative else shift) @ self.decoder
+        return linear(shift * distance if self.relative else shift, self._decoder_columns)
 
+    @torch.inference_mode()
     def step(
         self, hidden: Tensor, residual: Tensor | None, settings: Tensor, confidence: Tensor, results: Tensor
     ) -> None:
@@ -131,8 +142,8 @@ class Network:
             if not active:
                 return
         chosen = slice(None) if len(active) == len(rows) else torch.tensor(active, device=hidden.device)
-        original = hidden[chosen].float()
-        codes, distance = self.sae.encode(original if residual is None else original + residual[chosen])
+        original = hidden[chosen]
+        codes, distance = self.sae.encode(original if residual is None else original.float() + residual[chosen])
         features, tape = self.reward.forward(codes)
         rewards = self.reward.logit(features).sigmoid().tolist()
 
@@ -146,13 +157,15 @@ class Network:
         if not (most := max(map(len, plans))):
             return
 
-        sizes = results.new_tensor([plan + [0.0] * (most - len(plan)) for plan in plans])
-        corrected = original + self.correction(codes, distance, tape, sizes.split(1, dim=1))
+        sizes: Sequence[Tensor | float] = plans[0]
+        if plans.count(plans[0]) < len(plans):
+            sizes = results.new_tensor([plan + [0.0] * (most - len(plan)) for plan in plans]).split(1, dim=1)
+        corrected = self.correction(codes, distance, tape, sizes).add_(original)
         if hidden.dtype == torch.float16:
             limit = torch.finfo(torch.float16).max
             corrected = corrected.clamp(-limit, limit)
-        if all(plans):
-            hidden[chosen] = corrected.to(hidden.dtype)
+        if all(plans) and len(active) == len(rows):
+            hidden.copy_(corrected)
         else:
             fired = [position for position, plan in enumerate(plans) if plan]
             hidden[[active[position] for position in fired]] = corrected[fired].to(hidden.dtype)

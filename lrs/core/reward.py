@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, silu
+from torch.nn.functional import silu
 
+from lrs.core.products import linear
 from lrs_kernels.layout import ACTIVATIONS, NORM_EPSILON
 
 Tape = list[tuple[Tensor, ...]]
@@ -30,6 +32,10 @@ class Dense:
         if self.activation not in ACTIVATIONS:
             raise ValueError(f"unknown activation {self.activation!r}")
 
+    @functools.cached_property
+    def transposed(self) -> Tensor:
+        return self.weight.T.contiguous()
+
 
 @dataclass(frozen=True)
 class RewardModel:
@@ -51,7 +57,7 @@ class RewardModel:
         for layer in self.layers:
             summed = linear(features, layer.weight, layer.bias)
             if layer.skip is not None:
-                summed = torch.addcmul(summed, layer.skip, before)
+                summed.addcmul_(layer.skip, before)
             before, features = features, _activate(layer.activation, summed, tape)
         return features, tape
 
@@ -63,10 +69,10 @@ class RewardModel:
         gradient, skipped = self.guide, None
         for layer, saved in zip(reversed(self.layers), reversed(tape), strict=False):
             at_sum = _backward(layer.activation, gradient, saved)
-            gradient = at_sum @ layer.weight
+            gradient = linear(at_sum, layer.transposed)
             if skipped is not None:
-                gradient = gradient + skipped
-            skipped = None if layer.skip is None else at_sum * layer.skip
+                gradient.addcmul_(*skipped)
+            skipped = None if layer.skip is None else (at_sum, layer.skip)
         return _backward("norm", gradient, tape[0]) if self.input_norm else gradient
 
 
@@ -76,7 +82,7 @@ def _activate(activation: str, summed: Tensor, tape: Tape) -> Tensor:
         tape.append((summed, mean, inverse_std))
         return normed
     tape.append((summed,))
-    return summed.relu() if activation == "relu" else silu(summed)
+    return summed.relu_() if activation == "relu" else silu(summed)
 
 
 def _backward(activation: str, gradient: Tensor, saved: tuple[Tensor, ...]) -> Tensor:

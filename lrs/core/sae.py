@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
+from lrs.core.products import linear
 from lrs_kernels.layout import NORM_FLOOR
 
 KEEP_ALL = torch.finfo(torch.float32).min
@@ -45,24 +46,31 @@ class SAE:
     def latents(self) -> int:
         return self.encoder.shape[0]
 
+    @functools.cached_property
     def folded_bias(self) -> Tensor:
         return self.encoder_bias - self.encoder @ self.decoder_bias
 
     def inputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The encoder's input `x`, and `|h - mean|`."""
-        centred = hidden.to(self.mean.dtype) - self.mean
+        centred, distance, scale = self._centred(hidden)
+        return centred * scale, distance
+
+    def _centred(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | float]:
+        centred = hidden.to(self.mean.dtype, copy=True).sub_(self.mean)
         distance = torch.linalg.vector_norm(centred, dim=-1, keepdim=True)
-        if self.unit_norm:
-            centred = centred / distance.clamp_min(NORM_FLOOR)
-        return centred * self.input_scale, distance
+        return (
+            centred,
+            distance,
+            self.input_scale / distance.clamp_min(NORM_FLOOR) if self.unit_norm else self.input_scale,
+        )
 
     def pre_activations(self, inputs: Tensor) -> Tensor:
         return linear(inputs - self.decoder_bias, self.encoder, self.encoder_bias)
 
     def encode(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """The codes `z`, and `|h - mean|`."""
-        inputs, distance = self.inputs(hidden)
-        codes = self.pre_activations(inputs)
+        centred, distance, scale = self._centred(hidden)
+        codes = linear(centred, self.encoder) * scale + self.folded_bias  # the codes are narrower than the state
         if self.activation != "linear":
             codes = codes * (codes > self.threshold)
         return codes, distance

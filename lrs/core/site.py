@@ -46,7 +46,7 @@ def build_step(network: Network, device: torch.device, backend: str) -> Step:
     packed = pack(
         mean=sae.mean,
         encoder=sae.encoder * sae.input_scale,
-        encoder_bias=sae.folded_bias(),
+        encoder_bias=sae.folded_bias,
         threshold=sae.threshold,
         decoder=network.decoder,
         input_norm=reward.input_norm,
