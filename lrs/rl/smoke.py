@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lrs.engines.hf.cpu import has_fast_bf16
 from lrs.tasks.problems import Problem
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -16,7 +17,7 @@ SETTINGS = {
     "save_strategy": "no",
     "report_to": "none",
     "use_cpu": True,
-    "bf16": False,
+    "bf16": has_fast_bf16(),
 }
 
 

@@ -56,6 +56,8 @@ def gold_answer(row: Row, column: Column) -> tuple[str, str]:
     answer = worked[1].strip() if worked else cell
     if not answer:
         raise LRSError("the answer is empty")
+    if re.fullmatch(r"#(N/A|[A-Z/0]{3,5}[!?])", answer):
+        raise LRSError(f"the answer is a spreadsheet's error, {answer}")
     if row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", answer):
         raise LRSError(f"in a file with semicolons, {answer} may have a decimal comma: write 1.5 or 1500")
     return answer, re.sub(r"<<[^<>]*>>", "", cell) if worked else ""

@@ -100,6 +100,7 @@ def test_gpqa_options_are_shuffled_and_the_letter_follows_the_right_one(tmp_path
         ("a.csv", "problem,answer\nx,1\n\nOne, two?,3\n", "line 4: it has more cells"),
         ("a.csv", 'problem,answer\nx,1\n"open,2\ny,3\n', "line 3: a quotation mark"),
         ("a.csv", "problem;answer\nx;1,250\n", "line 2: .*decimal comma"),
+        ("a.csv", "problem,answer\nx,#DIV/0!\n", "line 2: .*spreadsheet"),
         ("a.csv", "text,gold\nx,1\n", "no problem column.*found text, gold"),
         ("a.csv", "problem,answer\né,1\n".encode("cp1252"), "not UTF-8"),
         ("a.csv", "", "has no rows"),
