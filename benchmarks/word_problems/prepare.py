@@ -26,6 +26,8 @@ from lrs.tasks.problems import Problem, problem_key, read_problems
 TRACED = {"mawps": 800, "gsm8k": 700}
 GENERATED = 6000
 GSM8K_BY_STEPS = {2: 1800, 3: 500}
+EXAMPLE_SIGNS = ("-", "/", "+", "*+")
+"""the few-shot arm sees every operation, and one problem of two steps"""
 SAME_PHRASES, SAME_WORDS = 0.5, 0.35
 
 
@@ -114,6 +116,8 @@ def main() -> None:
     invented = unlike(list(itertools.islice(generated(seed=0), GENERATED)), tests)
     print(f"solutions: {len(mawps)} from MAWPS, {len(short)} from GSM8K, {len(invented)} generated")
     write(out / "solutions.jsonl", 2 * mawps + short + invented)  # people's wording of easy problems is scarce
+    by_signs = {"".join(re.findall(r" ([-+*/]) ", problem.solution)): problem for problem in invented}
+    write(out / "examples.jsonl", [by_signs[signs] for signs in EXAMPLE_SIGNS])
 
 
 if __name__ == "__main__":
