@@ -10,10 +10,11 @@ import sys
 
 import torch
 
-SECONDS = {"tests": 270, "timings": 180}
+SECONDS = {"tests": 230, "step": 150, "decode": 90}
 COMMANDS = {
     "tests": ["pytest", "-q", "tests/core/test_step.py", "tests/hf/test_steer.py"],
-    "timings": ["benchmarks.step", "--batches", "1", "16", "256"],
+    "step": ["benchmarks.step", "--batches", "1", "16", "256"],
+    "decode": ["benchmarks.graph_decode"],
 }
 
 

@@ -28,6 +28,11 @@ def card(bundle: Bundle) -> str:
         "Default settings": asdict(bundle.settings),
         "How it was made": bundle.training,
         "Validation": bundle.validation,
+        "Voting on the validation problems": {
+            mode: {"problems": found["problems"]}
+            | {arm: {name: found[arm][name] for name in ("accuracy", "tokens")} for arm in ("majority", "latent")}
+            for mode, found in bundle.voting.items()
+        },
     }
     lines = [
         "---\nlibrary_name: latent-reward-steering\n---\n",
