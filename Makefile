@@ -30,4 +30,5 @@ $(BIN)/uv:
 
 .venv/all.installed: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) '.[vllm,saelens,datasets,rl,dev]'
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/oldest-triton 'triton==3.6.*; sys_platform == "linux"'
 	touch $@

@@ -34,7 +34,7 @@ class FixedCache:
         shape = config.num_hidden_layers, 2, batch, config.num_key_value_heads, CONTEXT, 128
         self.store = torch.randn(shape, dtype=model.dtype, device=model.device)
 
-    def update(self, key: Tensor, value: Tensor, layer: int, *others: Any) -> tuple[Tensor, Tensor]:
+    def update(self, key: Tensor, value: Tensor, layer: int, *others: Any, **more: Any) -> tuple[Tensor, Tensor]:
         keys, values = self.store[layer]
         keys[:, :, -1:], values[:, :, -1:] = key, value
         return keys, values

@@ -7,34 +7,33 @@ import json
 import re
 import subprocess
 import tempfile
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import Mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from lrs.core.network import Network
-from lrs.core.site import build_step
+from lrs.core.site import Site, build_step
 from lrs.core.synthetic import default_network, paper_network
-from lrs_kernels.step import LAUNCH_OPTIONS, step_kernel
+from lrs_kernels.confidence import BLOCK, top_probability_kernel
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def resources(network: Network, dtype: str, capability: int) -> dict[str, int]:
-    constants = build_step(network, torch.device("cpu"), "triton").constants(DTYPES[dtype])
-    signature = {
-        **dict.fromkeys(("hidden", "residual"), f"*{dtype}"),
-        **dict.fromkeys(("settings", "confidence", "results", "weights", "scratch"), "*fp32"),
-        **dict.fromkeys(("row_count", "hidden_stride", "residual_stride"), "i32"),
-        "gradient_floor": "fp32",
-        **dict.fromkeys(constants, "constexpr"),
-    }
-    # What the launcher would find: aligned pointers and strides.
-    aligned = [name for name, kind in signature.items() if kind[0] == "*" or name.endswith("stride")]
-    hints = {(step_kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in aligned}
-    source = ASTSource(step_kernel, signature, constants, hints)
-    kernel = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=LAUNCH_OPTIONS)
+def pretend_gpu(capability: int) -> None:
+    """Enough of a driver for the real launcher to compile. Triton keeps its builds by device."""
+    target = GPUTarget("cuda", capability, 32)
+    answers = {"get_current_target": target, "get_current_device": capability, "get_current_stream": 0}
+    triton.runtime.driver.set_active(SimpleNamespace(**{name: Mock(return_value=v) for name, v in answers.items()}))
+
+
+def resources(network: Network, dtype: str, has_residual: bool) -> dict[str, int]:
+    site, hidden = Site(network, torch.device("cpu"), 16), torch.zeros(16, len(network.sae.mean), dtype=DTYPES[dtype])
+    step: Any = build_step(network, hidden.device, "triton")
+    kernel = step(hidden, hidden if has_residual else None, site.settings, site.confidence, site.results, True)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -53,6 +52,7 @@ def main() -> None:
     parser.add_argument("--hidden", type=int, default=3584)
     parser.add_argument("--capabilities", type=int, nargs="+", default=[80, 90, 100])
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["fp32", "bf16"])
+    parser.add_argument("--plain", action="store_true", help="a state with no separate residual")
     options = parser.parse_args()
     networks = {
         "paper": paper_network(options.hidden)[0],
@@ -62,8 +62,11 @@ def main() -> None:
     for recipe, network in networks.items():
         for dtype in options.dtypes:
             for capability in options.capabilities:
-                case = {"recipe": recipe, "dtype": dtype, "sm": capability}
-                print(json.dumps(case | resources(network, dtype, capability)), flush=True)
+                pretend_gpu(capability)
+                logits = torch.zeros(1, 152_064, dtype=DTYPES[dtype])
+                top_probability_kernel.warmup(logits, torch.zeros(1), 152_064, 152_064, BLOCK, grid=(1,), num_warps=16)
+                case = {"recipe": recipe, "dtype": dtype, "sm": capability, "triton": triton.__version__}
+                print(json.dumps(case | resources(network, dtype, not options.plain)), flush=True)
 
 
 if __name__ == "__main__":

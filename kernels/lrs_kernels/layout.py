@@ -61,14 +61,14 @@ class Layout(NamedTuple):
     padded_hidden: int
     latents: int
     true_latents: int
-    layer_count: int
     features: int
     mean: int
     encoder: int
     encoder_bias: int
     threshold: int
     decoder: int
-    value: int
+    value_weight: int
+    """not `value`, which a Triton constant has itself"""
     value_bias: int
     guide: int
     codes_at: int
@@ -148,14 +148,13 @@ def pack(
         padded_hidden=padded(hidden),
         latents=padded(latents),
         true_latents=latents,
-        layer_count=len(placed),
         features=placed[-1].outputs,
         mean=store(mean),
         encoder=store(encoder.T),
         encoder_bias=store(encoder_bias),
         threshold=store(threshold),
         decoder=store(decoder),
-        value=store(value),
+        value_weight=store(value),
         value_bias=store(value_bias.reshape(1)),
         guide=store(guide),
         codes_at=codes_at,

@@ -4,6 +4,8 @@ One program takes 16 rows at a time. Each matrix product is a loop over small ti
 activations in the program's own rows of scratch, so registers do not grow with the network.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -40,6 +42,12 @@ def _depth(precision: str) -> int:
 @triton.constexpr_function
 def _whole(size: int) -> int:
     return 1 << (size - 1).bit_length()
+
+
+@triton.constexpr_function
+def _layer(layers: tuple[LayerLayout, ...], index: int) -> LayerLayout:
+    """Triton 3.6 drops a named tuple's field names inside another tuple."""
+    return LayerLayout(*layers[index])
 
 
 @triton.jit
@@ -170,12 +178,12 @@ def _forward(
     """Run the reward model on the codes. Returns the value head's logit."""
     if NET.input_at != NET.codes_at:
         _norm(scratch + NET.codes_at, scratch + NET.input_at, scratch + NET.saved_at, NET.true_latents, NET.latents)
-    for index in tl.static_range(NET.layer_count):
-        _dense(weights, scratch, LAYERS[index], PRECISION)
+    for index in tl.static_range(len(LAYERS)):
+        _dense(weights, scratch, _layer(LAYERS, index), PRECISION)
     terms = tl.zeros((ROWS, _tile(NET.features)), tl.float32)
     for first in range(0, NET.features, _tile(NET.features)):
         columns = first + tl.arange(0, _tile(NET.features))[None, :]
-        terms += tl.load(scratch + NET.features_at + columns) * tl.load(weights + NET.value + columns)
+        terms += tl.load(scratch + NET.features_at + columns) * tl.load(weights + NET.value_weight + columns)
     return tl.sum(terms, 1, keep_dims=True) + tl.load(weights + NET.value_bias)
 
 
@@ -190,8 +198,8 @@ def _climb(
         guide = tl.broadcast_to(tl.load(weights + NET.guide + columns), (ROWS, _tile(NET.features)))
         tl.store(scratch + NET.features_gradient_at + columns, guide)
     tl.debug_barrier()
-    for index in tl.static_range(NET.layer_count):
-        _dense_backward(weights, scratch, LAYERS[NET.layer_count - 1 - index], PRECISION)
+    for index in tl.static_range(len(LAYERS)):
+        _dense_backward(weights, scratch, _layer(LAYERS, -1 - index), PRECISION)
     if NET.input_at != NET.codes_at:
         _norm_backward(
             scratch + NET.gradient_at, scratch + NET.input_at, scratch + NET.saved_at, NET.true_latents, NET.latents
@@ -290,20 +298,19 @@ class FusedStep:
         self.scratch = weights.new_zeros(MAX_PROGRAMS * ROWS.value, layout.scratch_width)
         self.shape = {"NET": layout, "LAYERS": layers, "UNIT_NORM": unit_norm, "RELATIVE": relative}
 
-    def constants(self, dtype: torch.dtype) -> dict[str, object]:
-        # TF32 rounds no more than a 16-bit state does, but fp32 states need IEEE products.
-        return self.shape | {"PRECISION": "ieee" if dtype == torch.float32 else "tf32"}
-
     def __call__(
-        self, hidden: Tensor, residual: Tensor | None, settings: Tensor, confidence: Tensor, results: Tensor
-    ) -> None:
+        self, hidden: Tensor, residual: Tensor | None, settings: Tensor, confidence: Tensor, results: Tensor,
+        compile_only: bool = False,
+    ) -> Any:  # fmt: skip
         """States are [rows, hidden]; settings, confidence and results are contiguous fp32, a row each."""
         if hidden.stride(1) != 1 or (residual is not None and residual.stride(1) != 1):
             raise ValueError("the fused step needs states whose last dimension is contiguous")
         programs = min(triton.cdiv(len(hidden), ROWS.value), MAX_PROGRAMS)
+        # TF32 rounds no more than a 16-bit state does, but fp32 states need IEEE products.
+        precision = "ieee" if hidden.dtype == torch.float32 else "tf32"
         with torch.cuda.device_of(hidden):
-            step_kernel[(programs,)](
+            return step_kernel.run(
                 hidden, residual, settings, confidence, results, self.weights, self.scratch,
                 len(hidden), hidden.stride(0), 0 if residual is None else residual.stride(0), self.gradient_floor,
-                **self.constants(hidden.dtype), **LAUNCH_OPTIONS,
+                **self.shape, PRECISION=precision, **LAUNCH_OPTIONS, grid=(programs,), warmup=compile_only,
             )  # fmt: skip

@@ -1,20 +1,34 @@
+"""Real builds through the real launcher, in other processes: this one has the interpreter on."""
+
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
+OLDEST_TRITON = Path(sys.prefix) / "oldest-triton"
+
+
+def build(*flags, first_on_path=()):
+    folders = os.pathsep.join(map(str, [*first_on_path, ROOT, ROOT / "kernels"]))
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": folders}
+    printed = subprocess.check_output(
+        [sys.executable, ROOT / "benchmarks/kernel_resources.py", *flags], env=environment
+    )
+    return [json.loads(line) for line in printed.splitlines()]
 
 
 def test_kernel_compiles_for_three_gpu_generations_without_spills():
-    """In a process of its own, because this one runs Triton's interpreter."""
-    environment = os.environ | {
-        "TRITON_INTERPRET": "0",
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels")]),
-    }
-    printed = subprocess.check_output([sys.executable, ROOT / "benchmarks/kernel_resources.py"], env=environment)
-    builds = [json.loads(line) for line in printed.splitlines()]
+    builds = build()
     assert {build["sm"] for build in builds} == {80, 90, 100} and len(builds) == 18
     assert [build for build in builds if build["spilled_bytes"]] == []
     assert all((build["tf32_instructions"] == 0) == (build["dtype"] == "fp32") for build in builds)
+
+
+@pytest.mark.skipif(not OLDEST_TRITON.exists(), reason="make test installs it")
+def test_kernel_compiles_on_the_oldest_triton_whose_interpreter_accepts_more_than_its_compiler():
+    builds = build("--capabilities", "90", "--dtypes", "fp16", "--plain", first_on_path=[OLDEST_TRITON])
+    assert [(build["triton"][:3], build["spilled_bytes"]) for build in builds] == [("3.6", 0)] * 3
