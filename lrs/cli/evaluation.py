@@ -7,12 +7,12 @@ from typing import Any
 
 from lrs.cli import flags
 from lrs.cli.flags import Arguments, Output, Parser
-from lrs.cli.training import add_voting, saved
+from lrs.cli.training import saved
 from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
-from lrs.training.options import TrainOptions
+from lrs.training.options import TrainOptions, VotingOptions
 
 EXAMPLES = 4
 
@@ -77,7 +77,7 @@ def configure_tune(parser: Parser) -> None:
     parser.add_argument("--traces", type=Path, metavar="DIR", help="tune on the validation problems of its own store")
     flags.add_problems(parser, required=False)
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the tuned bundle here")
-    add_voting(parser)
+    flags.add_options(parser, VotingOptions)
     flags.add_generation(parser)
 
 
@@ -93,18 +93,18 @@ def tune(arguments: Arguments) -> Output | None:
         raise LRSError("give either --problems FILE or --traces DIR")
     if not arguments.out and not Path(arguments.bundle).is_dir():
         raise LRSError(f"{arguments.bundle!r} is not a folder to update: pass --out DIR")
-    out = arguments.out or Path(arguments.bundle)
+    out, voting = arguments.out or Path(arguments.bundle), flags.read_options(arguments, VotingOptions())
     check_destination(out)
     bundle, model = flags.bundle_of(arguments)
     if arguments.problems:
         problems, _ = unseen(flags.problems_of(arguments), bundle.seen_problems, None, 0)
-        return saved(tune_on([(bundle, _runner(arguments, model, None), problems)], arguments.voting), out)
+        return saved(tune_on([(bundle, _runner(arguments, model, None), problems)], voting), out)
     store, made = TraceStore(arguments.traces), bundle.training
     if store.settings["sampling"] is None or made.get("traces", {}).get("problems") != store.settings["problems"]:
         raise LRSError(f"{arguments.traces} does not hold this bundle's problems with their answers: pass --problems")
     options = TrainOptions(validation_share=made["validation_share"])
     training = Training(options, flags.read_options(arguments, EngineOptions()), made["seed"], arguments.grader)
-    return saved(tune_on([(bundle, *validation_of(training, store))], arguments.voting), out)
+    return saved(tune_on([(bundle, *validation_of(training, store))], voting), out)
 
 
 COMMANDS = {"tune": (configure_tune, tune), "eval": (configure_eval, evaluate)}

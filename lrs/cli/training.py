@@ -11,7 +11,7 @@ from lrs.core.prompt import PromptStyle
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
-from lrs.training.options import CollectOptions, TrainOptions
+from lrs.training.options import CollectOptions, TrainOptions, VotingOptions
 
 
 def _add_collection(parser: Parser) -> None:
@@ -67,32 +67,22 @@ def saved(bundle: Any, out: Path) -> Output | None:
     return Output(data, "\n".join([*lines, f"steering: {bundle.verdict()}"]))
 
 
-def add_voting(parser: Parser) -> None:
-    parser.add_argument(
-        "--voting",
-        nargs="*",
-        choices=["score", "steer"],
-        default=["score"],
-        help="choose the thresholds of lrs solve for unsteered (score, the default) or steered attempts, or for none",
-    )
-
-
 def configure_fit(parser: Parser) -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the bundle's folder")
     parser.add_argument("--traces", type=Path, metavar="DIR", help="the trace store (default: OUT.traces)")
     parser.add_argument("--layers", type=int, nargs="+", default=(), help="try each, and keep the best on validation")
-    add_voting(parser)
     _add_collection(parser)
     flags.add_options(parser, TrainOptions)
+    flags.add_options(parser, VotingOptions)
 
 
 def fit(arguments: Arguments) -> Output | None:
     """Collect traces, train a bundle and tune it. A rerun resumes."""
-    collection = _collection(arguments)
+    voting, collection = flags.read_options(arguments, VotingOptions()), _collection(arguments)
     from lrs.training.fit import fit
 
     traces = arguments.traces or Path(f"{arguments.out.resolve()}.traces")
-    return saved(fit(collection, _training(arguments), traces, arguments.layers, arguments.voting), arguments.out)
+    return saved(fit(collection, _training(arguments), traces, voting, arguments.layers), arguments.out)
 
 
 def configure_collect(parser: Parser) -> None:

@@ -20,7 +20,6 @@ from lrs.metacognition.voting import SAMPLES, Policy
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
 
-MAX_PROBLEMS = 300
 TOKEN_BUDGET = 0.45
 """of a majority vote's tokens"""
 MARGINS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0, 1.25, 1.5, 2.0)
@@ -80,7 +79,7 @@ def _choose(pool: Pool, arm: str, bundle: Bundle) -> dict[str, Any]:
 def choose_thresholds(respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> dict[str, Any]:
     """One mode's entry in `Bundle.voting`."""
     assert respondent.bundle is not None
-    pool = Pool(respondent, problems[:MAX_PROBLEMS], grader)
+    pool = Pool(respondent, problems, grader)
     accuracy, tokens = np.mean(pool.majority(), axis=1).tolist()
     arms = {arm: _choose(pool, arm, respondent.bundle) for arm in SIGNALS}
     return {"problems": len(pool.attempts), "majority": {"accuracy": accuracy, "tokens": tokens}, **arms}

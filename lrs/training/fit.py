@@ -17,6 +17,7 @@ from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
 from lrs.training import ranks
 from lrs.training.collect import Collection
+from lrs.training.options import VotingOptions
 from lrs.training.store import TraceStore
 from lrs.training.train import Training
 
@@ -35,16 +36,16 @@ def validation_of(training: Training, store: TraceStore) -> tuple[Runner, list[P
     return runner, [Problem(trace.problem, trace.answer) for trace in training.held_out(store).traces(validation=True)]
 
 
-def tune_on(trials: Sequence[Trial], voting: Sequence[str]) -> Bundle:
-    """Tune each bundle's steering. The best then gets its voting thresholds for each mode in `voting`."""
+def tune_on(trials: Sequence[Trial], voting: VotingOptions) -> Bundle:
+    """Tune each bundle's steering. The best then gets its voting thresholds."""
     tuned = [(tune(bundle, runner, problems, len(trials)), runner, problems) for bundle, runner, problems in trials]
     best, runner, problems = max(tuned, key=lambda t: (t[0].steering["gain"], t[0].validation.get("auroc") or 0))
     sampling, distinct, thresholds = runner.sampling, list(dict.fromkeys(problems)), {}
     random.Random(sampling.seed).shuffle(distinct)
     options = {"max_tokens": sampling.max_tokens, "seed": sampling.seed, "out": runner.folder, **asdict(runner.engine)}
-    for mode in voting:
+    for mode in voting.modes:
         with Respondent(best, runner.model, steer=mode == "steer", **options) as respondent:
-            thresholds[mode] = choose_thresholds(respondent, distinct, runner.grader)
+            thresholds[mode] = choose_thresholds(respondent, distinct[: voting.voting_problems], runner.grader)
     return replace(best, voting=thresholds)
 
 
@@ -52,8 +53,8 @@ def fit(
     collection: Collection,
     training: Training,
     traces: Path,
+    voting: VotingOptions,
     layers: Sequence[int] = (),
-    voting: Sequence[str] = ("score",),
 ) -> Bundle:
     """With several `layers`, each gets a store of its own under `traces`, and the best on validation wins."""
     if not layers and collection.options.layer is None and training.foreign:

@@ -22,6 +22,22 @@ class CollectOptions:
 
 
 @dataclass(frozen=True)
+class VotingOptions:
+    voting: str = "score"
+    """choose the thresholds of lrs solve for unsteered attempts (score), steered ones (steer), both, or none"""
+    voting_problems: int = 300
+    """most validation problems to choose them on; each takes nine attempts"""
+
+    def __post_init__(self) -> None:
+        if self.voting not in ("score", "steer", "both", "none") or self.voting_problems < 1:
+            raise LRSError("voting must be score, steer, both or none, and voting_problems at least 1")
+
+    @property
+    def modes(self) -> list[str]:
+        return [mode for mode in ("score", "steer") if self.voting in (mode, "both")]
+
+
+@dataclass(frozen=True)
 class TrainOptions:
     recipe: str = "default"
     """default; paper (the published method); or constant (one vector, as a baseline)"""
