@@ -7,13 +7,16 @@ export PROMPT
 # Without bytecode, every vLLM process compiles its sources again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/base.installed
 	$(BIN)/lrs generate "$$PROMPT"
 
 test: .venv/all.installed
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/all.installed
+	$(BIN)/pytest -q -m slow
 
 lint: .venv/all.installed
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ from tests.vllm.harness import ENGINE, run_offline, serve
 from tests.vllm.test_offline import EAGER, JOBS, ONE_PROCESS, assert_jobs_match
 
 
+@pytest.mark.slow
 def test_tensor_parallel_with_preemption(world, tmp_path):
     jobs = [(tiny.prompt(28, seed), 10, {"lrs_trace": 1}) for seed in range(3)]
     options = EAGER | {"tensor_parallel_size": 2, "num_gpu_blocks_override": 5}
@@ -30,6 +31,7 @@ def test_tensor_parallel_with_preemption(world, tmp_path):
         assert_matches(*output, world.solo(ids, tokens))
 
 
+@pytest.mark.slow
 def test_data_parallel_ranks_each_steer(world, tmp_path):
     flags = ["--latent-steering", str(world.folder / "a"), "--enforce-eager", "--data-parallel-size", "2"]
     two_nodes = {
@@ -52,6 +54,7 @@ def test_data_parallel_ranks_each_steer(world, tmp_path):
                 assert_matches(choice["token_ids"], choice["latent_steering"], world.solo(tiny.prompt(5, rank), 8))
 
 
+@pytest.mark.slow
 def test_lora_adapter(world, tmp_path):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, target_modules=["o_proj", "down_proj"])
@@ -67,6 +70,7 @@ def test_lora_adapter(world, tmp_path):
     assert_jobs_match(found, merged, bundle)
 
 
+@pytest.mark.slow
 def test_text_stack_of_a_multimodal_model(tmp_path):
     """The vision tower has as many layers as the text stack, and must not be taken for it."""
     tokenizer = tiny.tokenizer()
@@ -93,6 +97,7 @@ def test_text_stack_of_a_multimodal_model(tmp_path):
     assert_jobs_match(found, model, bundle)
 
 
+@pytest.mark.slow
 def test_quantised_weights(world, tmp_path):
     """Rounding moves the text, so this asks only that the first rewards stay close."""
     options = EAGER | {"quantization": "fp8", "dtype": "bfloat16"}

@@ -271,6 +271,7 @@ def test_collect_from_a_steering_server_gets_stock_traces(server, world, cli, tm
     assert_same_traces(tmp_path / "served", tmp_path / "local")
 
 
+@pytest.mark.slow
 def test_soak_of_mixed_requests_leaves_no_state(server, world):
     if not server.is_compiled:
         pytest.skip("async scheduling is the harder case")
