@@ -33,7 +33,7 @@ def write_store(folder: Path, shards: int, hidden: int) -> None:
     store = TraceStore.open_for(folder, settings | dict.fromkeys(("problems", "sampling", "engine")))
     states = torch.randn(TRACES * TOKENS, hidden).bfloat16()
     for index in range(shards):
-        traces = [StoredTrace(f"{index} {n}", "", "x" * 400, "wrong", n % 2, TOKENS, TOKENS) for n in range(TRACES)]
+        traces = [StoredTrace(f"{index} {n}", "", "x" * 400, "wrong", n % 2.0, TOKENS, TOKENS) for n in range(TRACES)]
         store.write(index, Shard(traces, states, torch.zeros(len(states), dtype=torch.int32)))
 
 

@@ -44,10 +44,10 @@ def _install() -> None:
 
 def deliver(entries: tuple[list[str], list[int]], batches: dict[int, Any], requests: dict[str, Any]) -> None:
     """Pass on the entry of each token that the scheduler kept, to its request and to the front end."""
-    by_request = dict(zip(*entries, strict=True))
     for batch in batches.values():
         kept = [output.request_id for output in batch.outputs if output.new_token_ids]
-        values = list(map(by_request.__getitem__, kept))
+        is_whole_step = kept == entries[0]  # the usual case
+        values = entries[1] if is_whole_step else list(map(dict(zip(*entries, strict=True)).__getitem__, kept))
         for request, entry in zip(map(requests.get, kept), values, strict=True):
             if request is not None:
                 request.lrs_history.append(entry)
