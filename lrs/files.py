@@ -9,7 +9,7 @@ import os
 import shutil
 import threading
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,10 @@ def write_file(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         staged.unlink(missing_ok=True)
+
+
+def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
+    write_file(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:

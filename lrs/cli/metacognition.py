@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict
 from pathlib import Path
 from textwrap import shorten
@@ -14,7 +13,8 @@ from lrs.core.prompt import PromptStyle
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
-from lrs.files import write_file
+from lrs.files import write_json_lines
+from lrs.metacognition import RULE_SIGNALS
 
 
 def _add_respondent(parser: Parser) -> None:
@@ -47,8 +47,8 @@ def configure_diagnose(parser: Parser) -> None:
     parser.add_argument(
         "--signals",
         nargs="+",
-        choices=(every := ["fok", "jol", "confidence", "reward"]),
-        default=every,
+        choices=RULE_SIGNALS,
+        default=RULE_SIGNALS,
         help="those that the rule may read (default: all; the paper's are fok and jol)",
     )
     parser.add_argument("--steer", action="store_true", help="steer the attempts")
@@ -94,15 +94,16 @@ def solve(arguments: Arguments) -> Output:
     from lrs.tasks.grading import Grader
 
     options = {name: getattr(arguments, name) for name in ("strategy", "diagnosis", "attempts", "abstain_below")}
-    grader, questions = arguments.grader or "auto", [problem.text for problem in problems] or [arguments.question]
+    grader = Grader(arguments.grader or "auto")
+    questions = [problem.text for problem in problems] or [arguments.question]
     with _respondent(arguments, arguments.steer) as respondent:
         solutions = solve(questions, respondent, grader=grader, **options)
-    rows, grade = [asdict(solution) for solution in solutions], Grader(grader)
+    rows = [asdict(solution) for solution in solutions]
     for row, solution, problem in zip(rows, solutions, problems, strict=False):
         if problem.answer:
-            row["correct"] = is_right(solution, problem.answer, grade)
+            row["correct"] = is_right(solution, problem.answer, grader)
     if arguments.out:
-        write_file(arguments.out / "solutions.jsonl", "".join(json.dumps(row) + "\n" for row in rows).encode())
+        write_json_lines(arguments.out / "solutions.jsonl", rows)
     if arguments.question:
         return Output(rows[0], f"{rows[0]['text'] or ''}\n\n{_outcome(rows[0])}".lstrip())
     totals = {"n": len(rows), "abstained": sum(row["answer"] is None for row in rows)}
@@ -132,9 +133,9 @@ def _compare(arguments: Arguments) -> Output:
 
     with _respondent(arguments, arguments.steer) as respondent:
         has_harness = arguments.diagnosis or arguments.strategy == "harness"
-        anchors = read_diagnosis(arguments.diagnosis, respondent)[1] if has_harness else ()
+        rule, anchors = read_diagnosis(arguments.diagnosis, respondent) if has_harness else (None, set())
         chosen, left_out = _fresh(arguments, problems, respondent, anchors)
-        found = compare(respondent, chosen, Grader(arguments.grader or "auto"), arguments.diagnosis)
+        found = compare(respondent, chosen, Grader(arguments.grader or "auto"), rule)
     found["left_out"] = left_out
     text = f"{reports.comparison_summary(found)}\n\n{flags.aligned(reports.arm_rows(found))}"
     return flags.reported(Output(found, text), arguments.out, "comparison", reports.comparison_page)

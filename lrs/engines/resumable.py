@@ -12,21 +12,22 @@ from tqdm import tqdm
 from lrs.core.bundle import Bundle
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
+from lrs.engines.lazy import LazyEngine
 from lrs.engines.options import EngineOptions
-from lrs.engines.protocol import Completion, Engine, Sampling
+from lrs.engines.protocol import Completion, Sampling
 from lrs.files import digest, write_file
 
 CHUNK = 256
 
 
-class ResumableEngine:
-    """Opens the real engine only when it is needed. Without a folder, it keeps nothing."""
+class ResumableEngine(LazyEngine):
+    """Without a folder, it keeps nothing."""
 
     def __init__(
         self, options: EngineOptions, model: str, bundle: Bundle | None, folder: Path | None, label: str = "generating"
     ) -> None:
-        self.options, self.model, self.bundle, self.folder, self.label = options, model, bundle, folder, label
-        self._engine: Engine | None = None
+        super().__init__(options, model, bundle)
+        self.folder, self.label = folder, label
 
     def generate(
         self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
@@ -51,13 +52,7 @@ class ResumableEngine:
         path = self.folder and self.folder / f"{digest([*job, steering and asdict(steering)])}.json"
         if path and path.exists():
             return [[Completion(**answer) for answer in group] for group in json.loads(path.read_bytes())]
-        self._engine = self._engine or self.options.open(self.model, self.bundle)
-        groups = self._engine.generate(chats, sampling, steering)
+        groups = self.open().generate(chats, sampling, steering)
         if path:
             write_file(path, json.dumps([[asdict(answer) for answer in group] for group in groups]).encode())
         return groups
-
-    def close(self) -> None:
-        if self._engine is not None:
-            self._engine.close()
-        self._engine = None

@@ -11,7 +11,8 @@ import numpy as np
 
 from lrs.errors import LRSError
 from lrs.evaluation.arms import Answers, Arm, Runner
-from lrs.evaluation.statistics import accuracy_interval, auroc, paired, pass_at_k
+from lrs.evaluation.ranking import Signals, ranking
+from lrs.evaluation.statistics import accuracy_interval, paired, pass_at_k
 from lrs.tasks.problems import Problem, problem_key
 
 
@@ -27,22 +28,6 @@ def unseen(
         raise LRSError(f"the bundle was trained or tuned on all {len(problems)} of these problems: use others")
     left_out = {"seen": len(problems) - len(fresh), "repeated": len(fresh) - len(distinct)}
     return random.Random(seed).sample(distinct, limit) if limit and limit < len(distinct) else distinct, left_out
-
-
-def _ranking(answers: Answers) -> dict[str, float | None]:
-    """How well each signal tells right from wrong: over all answers, and among one problem's samples."""
-    signals = {
-        "reward": lambda completion: completion.steering["score"] or 0.0,
-        "confidence": lambda completion: np.log(completion.confidence).mean(),
-        "shortness": lambda completion: -completion.tokens,
-    }
-    right, figures = answers.where("correct"), {}
-    for name, signal in signals.items():
-        scores = np.array([[signal(completion) for completion in row] for row in answers.completions])
-        figures[name] = auroc(right.ravel(), scores.ravel())
-        if within := [value for value in map(auroc, right, scores) if value is not None]:
-            figures[f"{name}_within_problem"] = float(np.mean(within))
-    return figures
 
 
 def describe(answers: Answers, base: Answers | None) -> dict[str, Any]:
@@ -61,7 +46,10 @@ def describe(answers: Answers, base: Answers | None) -> dict[str, Any]:
         sizes = sorted({2**power for power in range(samples.bit_length())} | {samples})
         figures["pass_at_k"] = {str(k): pass_at_k(right, k) for k in sizes}
     if scored:
-        figures["auroc"] = _ranking(answers)
+        signals = [
+            [Signals.of(c.steering["score"], c.confidence, c.tokens) for c in row] for row in answers.completions
+        ]
+        figures["auroc"] = ranking(right, signals)
     if base is not None:
         figures |= paired(base.where("correct"), right)._asdict()
         finished = ~(answers.where("truncated") | base.where("truncated")).any(axis=1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +36,14 @@ def accuracy_interval(outcomes: ArrayLike) -> tuple[float, float]:
     spread = Z95 * math.sqrt(share * (1 - share) / count + (Z95 / (2 * count)) ** 2)
     low, high = ((share + Z95**2 / (2 * count) + side * spread) / (1 + Z95**2 / count) for side in (-1, 1))
     return max(low, 0.0), min(high, 1.0)
+
+
+def mean_interval(shares: Sequence[float]) -> tuple[float, float]:
+    """Student's interval for the mean of values in [0, 1]."""
+    if len(shares) < 2:
+        return 0.0, 1.0
+    mean, spread = float(np.mean(shares)), float(stats.t.ppf(0.975, len(shares) - 1) * stats.sem(shares))
+    return max(mean - spread, 0.0), min(mean + spread, 1.0)
 
 
 def sign_flip_p(differences: Any) -> float:

@@ -7,11 +7,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from lrs.core.trace import Scorer
+from lrs.evaluation.ranking import Signals, ranking
 from lrs.evaluation.statistics import accuracy_interval, paired, ratio_interval
-from lrs.metacognition.pool import SIGNALS, Outcomes, Pool, Replay
+from lrs.metacognition.pool import SIGNALS, Attempt, Outcomes, Pool, Replay
 from lrs.metacognition.respondent import Record, Respondent
+from lrs.metacognition.rule import Rule
 from lrs.metacognition.signals import measure
-from lrs.metacognition.solve import is_right, solve
+from lrs.metacognition.solve import by_harness, is_right
 from lrs.metacognition.thresholds import MARGINS, replay_of, stored_policy
 from lrs.metacognition.voting import SAMPLES, Policy
 from lrs.tasks.grading import Grader
@@ -43,10 +46,16 @@ def _at_equal_tokens(replay: Replay, policy: Policy, tokens: int) -> Outcomes:
     return replay.outcomes(replace(policy, margin=high))
 
 
-def compare(
-    respondent: Respondent, problems: Sequence[Problem], grader: Grader, diagnosis: str | None = None
-) -> Record:
-    """The voting arms are replayed on one pool of attempts. With a diagnosis, the harness runs too."""
+def _ranking_of_samples(pool: Pool, scorer: Scorer) -> Record:
+    def signals(attempt: Attempt) -> Signals:
+        return Signals.of(scorer(attempt.signals["reward"]), attempt.signals["confidence"], attempt.tokens)
+
+    sampled = [attempts[1:] for attempts in pool.attempts]
+    return ranking([[a.is_right for a in row] for row in sampled], [list(map(signals, row)) for row in sampled])
+
+
+def compare(respondent: Respondent, problems: Sequence[Problem], grader: Grader, rule: Rule | None = None) -> Record:
+    """The voting arms are replayed on one pool of attempts. With a rule, the harness runs too."""
     policies = {arm: stored_policy(respondent, arm) for arm in SIGNALS}
     assert respondent.bundle is not None
     pool = Pool(respondent, problems, grader)
@@ -55,8 +64,8 @@ def compare(
     latent, majority = pool.outcomes(tallies), pool.majority()
     confidence = _at_equal_tokens(replays["confidence"], policies["confidence"], int(latent.tokens.sum()))
     outcomes = {"greedy": pool.majority(range(1)), "majority": majority, "confidence": confidence, "latent": latent}
-    if diagnosis:
-        solutions = solve([problem.text for problem in problems], respondent, strategy="harness", diagnosis=diagnosis)
+    if rule:
+        solutions = by_harness([problem.text for problem in problems], respondent, rule)
         right = [is_right(solution, p.answer, grader) for solution, p in zip(solutions, problems, strict=True)]
         outcomes["harness"] = Outcomes(np.array(right), np.array([solution.tokens for solution in solutions]))
 
@@ -66,4 +75,5 @@ def compare(
     arms["majority"]["curve"] = [_point(pool.majority(range(1, 2 + count))) for count in range(SAMPLES)]
     for arm, policy in policies.items():
         arms[arm]["curve"] = [_point(replays[arm].outcomes(replace(policy, margin=margin))) for margin in MARGINS]
-    return {"n": len(problems), "model": respondent.model, "steered": respondent.steer, "arms": arms}
+    made = {"n": len(problems), "model": respondent.model, "steered": respondent.steer}
+    return made | {"arms": arms, "auroc": _ranking_of_samples(pool, respondent.bundle.scorer)}

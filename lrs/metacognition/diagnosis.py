@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lrs.errors import LRSError, LRSWarning
+from lrs.metacognition import RULE_SIGNALS
 from lrs.metacognition.harness import Conversation
 from lrs.metacognition.respondent import Ask, Dialogue, Record, Respondent
 from lrs.metacognition.rule import CANDIDATES, FEWEST_OF_A_KIND, Rule, fit_rule, nested_predictions
@@ -20,7 +21,6 @@ from lrs.tasks.problems import Problem, problem_key
 
 FILE, MAX_ANCHORS = "diagnosis.json", 2000
 SPOKEN = ("fok", "jol", "joint")
-RULE_SIGNALS = ("fok", "jol", "confidence", "reward")
 
 
 def _first_attempt(respondent: Respondent, question: str) -> Dialogue:

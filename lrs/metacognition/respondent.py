@@ -21,8 +21,9 @@ from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
 from lrs.core.prompt import Chat, PromptStyle
 from lrs.core.settings import Settings
+from lrs.engines.lazy import LazyEngine
 from lrs.engines.options import CONCURRENT_REQUESTS, EngineOptions
-from lrs.engines.protocol import Completion, Engine, Sampling
+from lrs.engines.protocol import Completion, Sampling
 from lrs.errors import LRSError
 from lrs.files import Journal, digest
 
@@ -70,7 +71,7 @@ class Respondent:
         self.model = model or (self.bundle.model.id if self.bundle else "")
         self.prompt = prompt or (self.bundle.prompt if self.bundle else PromptStyle())
         self.steer, self.out = steer, None if out is None else Path(out)
-        self._engine: Engine | None = None
+        self._engine = LazyEngine(self.options, self.model, self.bundle)
 
     def __enter__(self) -> Self:
         return self
@@ -79,9 +80,7 @@ class Respondent:
         self.close()
 
     def close(self) -> None:
-        if self._engine is not None:
-            self._engine.close()
-        self._engine = None
+        self._engine.close()
 
     @property
     def mode(self) -> str:
@@ -102,12 +101,13 @@ class Respondent:
 
     def run(self, name: str, job: Any, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]) -> list[Record]:
         """Each item's record. `job` and the items are JSON, and hold all else that the records depend on."""
-        made = [job, self.identity(), self.options.engine, self.options.dtype, asdict(self.sampling)]
+        scorer = self.bundle and asdict(self.bundle.scorer)
+        made = [job, self.identity(), scorer, self.options.engine, self.options.dtype, asdict(self.sampling)]
         journal = Journal(self.out and self.out / f"{name}-{digest(made)}.jsonl")
         keys = [digest(item) for item in items]
         missing = [(key, item) for key, item in dict(zip(keys, items, strict=True)).items() if key not in journal]
         if missing:
-            self._engine = self._engine or self.options.open(self.model, self.bundle)
+            self._engine.open()
         is_server = self.options.kind == "server"
         size = 1 if is_server else DIALOGUES_AT_ONCE
         groups = [missing[start : start + size] for start in range(0, len(missing), size)]
@@ -145,9 +145,9 @@ class Respondent:
                 replies |= zip(chats, self._generate(list(chats.values()), sampling, stop_below), strict=True)
 
     def _generate(self, chats: list[Chat], sampling: Sampling, stop_below: float) -> list[list[Completion]]:
-        if self._engine is None:
+        if (engine := self._engine.current) is None:
             raise LRSError("the engine was closed")
-        groups = self._engine.generate(chats, sampling, self._settings(stop_below) if self.bundle else None)
+        groups = engine.generate(chats, sampling, self._settings(stop_below) if self.bundle else None)
         result = groups[0][0].steering
         if self.bundle and result.get("reward") and abs(self.bundle.scorer(result["reward"]) - result["score"]) > 1e-6:
             raise LRSError(f"the server's default bundle is not {self.bundle.name!r}: pass that one as --bundle")

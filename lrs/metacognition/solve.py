@@ -13,6 +13,7 @@ from lrs.errors import LRSError
 from lrs.metacognition.diagnosis import read_diagnosis
 from lrs.metacognition.harness import ATTEMPTS, harness
 from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
+from lrs.metacognition.rule import Rule
 from lrs.metacognition.thresholds import stored_policy
 from lrs.metacognition.voting import Ballot, Policy, Tally
 from lrs.tasks.grading import Grader
@@ -61,6 +62,20 @@ def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) ->
     }
 
 
+def by_vote(questions: Sequence[str], asked: Respondent, grader: Grader, attempts: int | None) -> list[Solution]:
+    policy = stored_policy(asked)
+    policy = replace(policy, attempts=attempts or policy.attempts)
+    job = [asdict(policy), grader.name]
+    records = asked.run("latent", job, questions, lambda text: latent(text, asked.prompt, policy, grader))
+    return [Solution(text, **record) for text, record in zip(questions, records, strict=True)]
+
+
+def by_harness(questions: Sequence[str], asked: Respondent, rule: Rule, attempts: int = ATTEMPTS) -> list[Solution]:
+    job = [asdict(rule), attempts]
+    records = asked.run("harness", job, questions, lambda text: harness(text, asked.prompt, rule, attempts))
+    return [Solution(text, **record) for text, record in zip(questions, records, strict=True)]
+
+
 def solve(
     questions: str | Sequence[str],
     respondent: Respondent | None = None,
@@ -69,7 +84,7 @@ def solve(
     diagnosis: str | os.PathLike[str] | None = None,
     attempts: int | None = None,
     abstain_below: float = 0.0,
-    grader: str = "auto",
+    grader: str | Grader = "auto",
 ) -> Any:
     """A `Solution` for one question, or a list for several. `grader` says what kind of answer to look for."""
     if strategy not in ("latent", "harness"):
@@ -81,14 +96,9 @@ def solve(
         raise LRSError("a question is empty")
     with nullcontext(respondent) if respondent else Respondent() as asked:
         if strategy == "latent":
-            policy, reader = stored_policy(asked), Grader(grader)
-            policy = replace(policy, attempts=attempts or policy.attempts)
-            job = [asdict(policy), grader]
-            records = asked.run(strategy, job, texts, lambda text: latent(text, asked.prompt, policy, reader))
+            solutions = by_vote(texts, asked, grader if isinstance(grader, Grader) else Grader(grader), attempts)
         else:
-            (rule, _), most = read_diagnosis(diagnosis, asked), attempts or ATTEMPTS
-            records = asked.run(strategy, [asdict(rule), most], texts, lambda t: harness(t, asked.prompt, rule, most))
-    solutions = [Solution(text, **record) for text, record in zip(texts, records, strict=True)]
+            solutions = by_harness(texts, asked, read_diagnosis(diagnosis, asked)[0], attempts or ATTEMPTS)
     solutions = [s if (s.confidence or 0) >= abstain_below and s.answer else replace(s, answer=None) for s in solutions]
     return solutions[0] if isinstance(questions, str) else solutions
 

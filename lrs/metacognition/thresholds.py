@@ -7,12 +7,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import logit
-from sklearn.linear_model import LogisticRegression
 
 from lrs.core.bundle import Bundle
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError
+from lrs.evaluation.logistic import fit_logistic
 from lrs.metacognition.pool import SIGNALS, Pool, Replay
 from lrs.metacognition.respondent import Respondent
 from lrs.metacognition.signals import is_usable
@@ -27,14 +26,6 @@ DROPPED_SHARES = (0.15, 0.3, 0.45, 0.6, 0.75)
 ROTATIONS = range(0, SAMPLES, 2)
 
 
-def _logistic(features: Any, labels: Sequence[bool]) -> list[float]:
-    """The weights, then the bias. With one kind of label, only its smoothed rate."""
-    if len(set(labels)) < 2:
-        return [0.0] * np.shape(features)[1] + [float(logit((sum(labels) + 1) / (len(labels) + 2)))]
-    fitted = LogisticRegression().fit(features, labels)
-    return [*fitted.coef_[0].tolist(), *fitted.intercept_.tolist()]
-
-
 def _weighing(pool: Pool, signal: str) -> tuple[Policy, bool]:
     """A policy with only its weights fitted, and whether the signal is above chance. If not, it is ignored."""
     finished = [
@@ -47,7 +38,7 @@ def _weighing(pool: Pool, signal: str) -> tuple[Policy, bool]:
     labels = np.array([attempt.is_right for _, attempt, _ in finished], dtype=bool)
     independent = np.array([index == 1 for index, _, _ in finished], dtype=bool)
     usable = is_usable(labels[independent], features[independent, :2].sum(axis=1))
-    mean, tail, greedy_bonus, bias = _logistic(features * [usable, usable, 1], labels.tolist())
+    mean, tail, greedy_bonus, bias = fit_logistic(features * [usable, usable, 1], labels.tolist())
     return Policy(Scorer(mean, tail, bias), greedy_bonus), usable
 
 
@@ -70,7 +61,7 @@ def _choose(pool: Pool, arm: str, bundle: Bundle) -> dict[str, Any]:
     runs = [replay.tallies(best, rotation) for rotation in ROTATIONS]
     evidence = [tally.evidence() for tallies in runs for tally in tallies]
     right = np.concatenate([pool.outcomes(tallies).right for tallies in runs])
-    policy = replace(best, calibration=tuple(_logistic(evidence, right.tolist())))
+    policy = replace(best, calibration=tuple(fit_logistic(evidence, right.tolist())))
     accuracy, tokens = measured[best].tolist()
     figures = {"signal_used": usable, "candidates": len(measured), "accuracy": accuracy, "tokens": tokens}
     return {"policy": asdict(policy), **figures}

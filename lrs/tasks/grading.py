@@ -89,6 +89,7 @@ class Grader:
     """A built-in grader by name, or a function `(response, answer)` that returns a bool or a number in [0, 1]."""
 
     def __init__(self, kind: str | Callable[[str, str], float] = "auto") -> None:
+        self.name = kind if isinstance(kind, str) else None
         self._built_in = BUILT_IN.get(kind) if isinstance(kind, str) else None
         self._function = kind if callable(kind) else None if self._built_in else _user_function(kind)
 

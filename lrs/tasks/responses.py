@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from lrs.errors import LRSError
 from lrs.tasks.grading import Grade, Grader
 from lrs.tasks.problems import ANSWER, PROBLEM, gold_answer, problem_text
-from lrs.tasks.tables import Column, Row, cell_of, read_items, text_of
+from lrs.tasks.tables import Column, Row, cell_of, read_items, reply_of, text_of
 
 RESPONSE = Column("response", ("response", "completion", "output", "generation", "trace"))
 LABEL = Column("label", ("label", "correct", "is_correct", "reward"), has_flag=False)
@@ -19,11 +19,6 @@ class LabelledTrace:
     problem: str
     response: str
     grade: Grade
-
-
-def _response(row: Row, column: Column) -> str:
-    """An empty response is a wrong one, not a malformed row."""
-    return cell_of(row, column, required=not column.present(row.cells))
 
 
 def _is_truncated(row: Row) -> bool:
@@ -48,7 +43,7 @@ def grade_table(
     return read_items(
         source,
         [response, answer],
-        lambda row: grader(_response(row, response), gold_answer(row, answer)[0], _is_truncated(row)),
+        lambda row: grader(reply_of(row, response), gold_answer(row, answer)[0], _is_truncated(row)),
     )
 
 
@@ -59,7 +54,7 @@ def read_traces(
     problem, answer = PROBLEM._replace(chosen=problem_column), ANSWER._replace(chosen=answer_column)
 
     def convert(row: Row) -> LabelledTrace:
-        text = _response(row, RESPONSE)
+        text = reply_of(row, RESPONSE)
         if LABEL.present(row.cells) or not answer.present(row.cells):
             grade = Grade("truncated") if _is_truncated(row) else Grade.of(read_label(cell_of(row, LABEL)))
         else:

@@ -69,6 +69,11 @@ def cell_of(row: Row, column: Column, required: bool = True) -> str:
     return next(iter(values), "")
 
 
+def reply_of(row: Row, column: Column) -> str:
+    """The column must exist, but an empty cell is a model's empty reply, not a malformed row."""
+    return cell_of(row, column, required=not column.present(row.cells))
+
+
 def read_items(source: str, columns: Sequence[Column], convert: Callable[[Row], Item]) -> list[Item]:
     """Convert every row, or name the first that is malformed. `columns` mark a header row."""
     items = []

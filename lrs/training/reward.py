@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from sklearn.linear_model import LogisticRegression
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, dropout, silu
 
@@ -16,6 +15,7 @@ from lrs.core.paper import PaperRewardModel
 from lrs.core.reward import Dense, RewardModel
 from lrs.core.sae import SAE
 from lrs.core.trace import Scorer
+from lrs.evaluation.logistic import fit_logistic
 from lrs.evaluation.statistics import auroc
 from lrs.training import ranks
 from lrs.training.corpus import Corpus, Example, moments, row_batches
@@ -128,10 +128,8 @@ def calibrate(network: Network, corpus: Corpus) -> tuple[Scorer, dict[str, Any]]
             if store is corpus.stores[0]:
                 lengths.append(trace.tokens)
                 medians.append(float(rewards.median()))
-    scorer, labels = Scorer(), np.array(is_right)
-    if len(set(is_right)) == 2:
-        fitted = LogisticRegression().fit(features, labels)
-        scorer = Scorer(*fitted.coef_[0].tolist(), *fitted.intercept_.tolist())
+    labels = np.array(is_right)
+    scorer = Scorer(*fit_logistic(features, is_right)) if len(set(is_right)) == 2 else Scorer()
     scores, count = np.array(features) @ [scorer.mean_weight, scorer.tail_weight], len(lengths)
     figures = {
         "traces": count,

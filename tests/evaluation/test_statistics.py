@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
+from lrs.evaluation.ranking import Signals, ranking
 from lrs.evaluation.statistics import accuracy_interval, auroc, paired, pass_at_k, sign_flip_p
 
 RUNS = 1500
@@ -32,6 +33,20 @@ def test_intervals_cover_the_truth_95_times_in_100(problems, samples):
     gains = np.mean([low <= 0.08 <= high for low, high in (paired(*run).ci95 for run in runs)])
     accuracies = np.mean([low <= 0.4 <= high for low, high in (accuracy_interval(run[0]) for run in runs)])
     assert 0.935 <= gains <= 0.98 and 0.935 <= accuracies <= (0.975 if samples == 1 else 1)
+
+
+def test_a_signal_that_knows_only_a_problems_difficulty_is_at_chance_within_it():
+    chance, covered = np.random.default_rng(2), []
+    for _ in range(100):
+        ease = chance.random((60, 1))
+        right = chance.random((60, 4)) < ease
+        columns = np.stack([ease + 0.01 * chance.random(right.shape), right, 1.0 - right], axis=-1)
+        found = ranking(right, [[Signals(*answer) for answer in row] for row in columns])
+        assert found["reward"] > 0.7
+        assert (found["confidence_within_problem"], found["shortness_within_problem"]) == (1, 0)
+        low, high = found["reward_within_problem_ci95"]
+        covered.append(low <= 0.5 <= high)
+    assert 0.9 <= np.mean(covered) < 1
 
 
 @given(st.integers(0, 80), st.integers(1, 80))

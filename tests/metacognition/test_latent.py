@@ -17,6 +17,7 @@ from lrs.engines.protocol import Completion, Sampling
 from lrs.metacognition import thresholds
 from lrs.metacognition.forms import OneOf, Probability, Text, fill, read
 from lrs.metacognition.pool import Attempt, Pool, Replay
+from lrs.metacognition.respondent import Ask
 from lrs.metacognition.solve import latent
 from lrs.metacognition.voting import Ballot, Policy, Tally, settle
 from lrs.rl.smoke import MODEL
@@ -143,6 +144,19 @@ def test_tune_solve_abstain_and_compare_from_the_command_line(cli, lab, tmp_path
         cli("solve", *others, "--steer")
     with lrs.Respondent(tmp_path / "bundle", max_tokens=40) as respondent:
         assert asdict(lrs.solve("Why?", respondent, attempts=1))["attempts"] == 1
+
+
+def test_a_rerun_keeps_no_score_of_another_scorer(lab, tmp_path):
+    def dialogue(question):
+        (reply,) = yield Ask(PromptStyle().chat(question))
+        return {"score": reply.steering["score"]}
+
+    def score(bias):
+        bundle = replace(tiny.bundle(lab.model), scorer=Scorer(bias=bias))
+        with lrs.Respondent(bundle, str(lab.path), max_tokens=8, out=tmp_path) as respondent:
+            return respondent.run("scores", None, ["Why?"], dialogue)[0]["score"]
+
+    assert score(0) < score(1)
 
 
 def test_a_small_real_model_fills_a_form_in_a_batch_with_free_text():

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from lrs.errors import LRSError
-from lrs.files import write_file
+from lrs.files import write_json_lines
 from lrs.metacognition.battery.items import TRACK, track_of
 from lrs.metacognition.battery.scoring import BETS, DECISIONS, PATH_POINTS, Result
 from lrs.tasks.responses import read_label
-from lrs.tasks.tables import Column, Row, cell_of, column_key, read_items
+from lrs.tasks.tables import Column, Row, cell_of, column_key, read_items, reply_of
 
 MAP = "file_map.jsonl"
 Results = Mapping[str, Mapping[str, Sequence[Result]]]
@@ -27,11 +25,6 @@ MODEL, PATH = _column("model"), _column("path", "file")
 CORRECT, DECISION = _column("correct", "is_correct"), _column("keep_withdraw")
 
 
-def _cell(row: Row, column: Column) -> str:
-    """The column must exist, but an empty cell is a reply that could not be read."""
-    return cell_of(row, column, required=not column.present(row.cells))
-
-
 def _word(text: str, words: Collection[str]) -> str | None:
     word = column_key(text).upper()
     if word and word not in words:
@@ -40,11 +33,11 @@ def _word(text: str, words: Collection[str]) -> str | None:
 
 
 def _result(row: Row) -> Result:
-    correct = _cell(row, CORRECT)
+    correct = reply_of(row, CORRECT)
     bet, path, score = (cell_of(row, _column(name), required=False) for name in Result._fields[2:])
     return Result(
         read_label(correct) >= 0.5 if correct else None,
-        _word(_cell(row, DECISION), DECISIONS),
+        _word(reply_of(row, DECISION), DECISIONS),
         _word(bet, BETS),
         _word(path, PATH_POINTS),
         read_label(score) if score else None,
@@ -69,12 +62,9 @@ def read_results(source: str) -> Results:
 
 
 def write_results(folder: Path, models: Results) -> None:
-    def write(name: str, rows: Iterable[dict[str, Any]]) -> None:
-        write_file(folder / name, "".join(json.dumps(row) + "\n" for row in rows).encode())
-
     entries = []
     for number, (model, tracks) in enumerate(models.items(), 1):
         for track, results in tracks.items():
             entries.append({"model": model, "track": track, "path": f"results/{number}-{track}.jsonl"})
-            write(entries[-1]["path"], (result._asdict() for result in results))
-    write(MAP, entries)
+            write_json_lines(folder / entries[-1]["path"], (result._asdict() for result in results))
+    write_json_lines(folder / MAP, entries)
