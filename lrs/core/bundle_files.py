@@ -152,7 +152,9 @@ def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
     }
     text = json.dumps(config, indent=2, allow_nan=False) + "\n"
-    write_folder(Path(folder), {WEIGHTS: weights, CONFIG: text.encode(), CARD: card(bundle).encode()})
+    old_card = Path(folder) / CARD
+    new_card = card(bundle, old_card.read_text("utf-8", "replace") if old_card.exists() else "")
+    write_folder(Path(folder), {WEIGHTS: weights, CONFIG: text.encode(), CARD: new_card.encode()})
 
 
 def push(name: str | os.PathLike[str], repository: str, private: bool = True) -> str:

@@ -21,7 +21,8 @@ def _rows(facts: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
             yield f"| {label} | `" + shown.replace("`", "'").replace("|", "\\|") + "` |"
 
 
-def card(bundle: Bundle) -> str:
+def card(bundle: Bundle, previous: str = "") -> str:
+    """Sections that someone added to the `previous` card are kept."""
     shape = {"model": asdict(bundle.model), "layer": bundle.layer, "latents": bundle.network.sae.latents}
     sections = {
         "Model": shape | {"prompt": asdict(bundle.prompt)},
@@ -44,4 +45,5 @@ def card(bundle: Bundle) -> str:
     for title, facts in sections.items():
         if facts:
             lines += [f"\n## {title}\n", "| | |", "|---|---|", *_rows(facts)]
-    return "\n".join(lines) + "\n"
+    added = [part for part in previous.split("\n## ")[1:] if part.partition("\n")[0].strip() not in sections]
+    return "\n".join([*lines, *(f"\n## {part.rstrip()}" for part in added)]) + "\n"

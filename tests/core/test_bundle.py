@@ -112,6 +112,15 @@ def test_a_failed_save_leaves_the_old_bundle_and_no_new_one(bundle, folder, monk
     assert len(list(folder.parent.rglob("*"))) == 4
 
 
+def test_saving_again_renews_the_card_and_keeps_the_sections_that_a_user_added(bundle, folder):
+    card, notes = folder / "README.md", "\n## Data\n\nOur own, with thanks to Zoë.\n"
+    card.write_text(card.read_text() + notes, "utf-8")
+    for _ in range(2):
+        lrs.save(bundle.with_settings(steps=7), folder)
+    text = card.read_text("utf-8")
+    assert text.endswith(notes) and text.count("## Data") == text.count("| steps |") == 1 and "| steps | `7`" in text
+
+
 def test_loading_says_the_verdict(bundle, tmp_path, caplog):
     figures = {"verdict": "harmful", "gain": -0.05, "problems": 400, "p": 0.001}
     lrs.save(replace(bundle.with_settings(mode="score"), validation={"steering": figures}), tmp_path)
