@@ -16,6 +16,8 @@ from transformers import (
 )
 
 import lrs
+from lrs.metacognition.battery.files import MAP, read_results
+from lrs.rl.smoke import MODEL
 from tests import tiny
 from tests.vllm.conftest import assert_matches, assert_same_traces
 from tests.vllm.harness import ENGINE, run_offline, serve
@@ -112,3 +114,14 @@ def test_collect_with_vllm_in_process_equals_transformers(world, cli, tmp_path):
     engine = ["--engine", "vllm", "--vllm-args", json.dumps(ENGINE | EAGER)]
     run_offline(tmp_path, "command", *flags, *engine, "--out", str(tmp_path / "vllm"), **ONE_PROCESS)
     assert_same_traces(tmp_path / "vllm", tmp_path / "local")
+
+
+@pytest.mark.slow
+def test_vllm_in_process_holds_a_real_model_to_a_schema(tmp_path):
+    (tmp_path / "items.csv").write_text("track,question,choices,answer\nT2,What is 2 + 2?,4 | 5,A\n")
+    room = {"max_model_len": 256, "max_num_batched_tokens": 256, "max_num_seqs": 1}
+    engine = ["--engine", "vllm", "--vllm-args", json.dumps(ENGINE | EAGER | room), "--model", MODEL]
+    files = ["--items", str(tmp_path / "items.csv"), "--out", str(tmp_path)]
+    run_offline(tmp_path, "command", "battery", "run", *engine, *files, "--max-tokens", "40", **ONE_PROCESS)
+    (result,) = read_results(str(tmp_path / MAP))[MODEL]["T2"]
+    assert None not in result[:3]

@@ -1,0 +1,37 @@
+"""Each numbered folder holds a bundle and a store as a release wrote them. Never rewrite one."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import lrs
+from lrs.core.reference import reference_step
+from lrs.core.trace import Scorer
+from lrs.metacognition.thresholds import stored_policy
+from lrs.training.store import StoredTrace, TraceStore
+
+FIRST = Path(__file__).parent / "1"
+
+
+def test_a_version_1_bundle_opens_whole_and_steers_as_it_did():
+    bundle = lrs.load(FIRST / "bundle")
+    assert (bundle.model.architecture, bundle.layer, bundle.prompt.system) == ("llama", 1, "Be brief.")
+    assert (bundle.scorer, bundle.seen_problems) == (Scorer(0.8, 0.3, 0.1), {-5, 2**62})
+    assert (bundle.training, bundle.validation) == ({"recipe": "default"}, {"auroc": 0.75})
+    assert stored_policy(lrs.Respondent(bundle)).stop_below == pytest.approx(0.391, abs=1e-3)
+    state, settings = torch.linspace(-1, 1, 64)[None], bundle.settings
+    reward, correction = reference_step(bundle.network, state, settings.step_size, settings.steps)
+    assert [*reward, *correction[0, :3]] == pytest.approx([0.3660, -1.0714, -0.6149, -0.2706], abs=1e-4)
+
+
+def test_a_version_1_store_opens_whole():
+    store = TraceStore(FIRST / "traces")
+    shard = store.read(0)
+    assert (store.layer, store.missing(), store.model.hidden_size) == (2, [], 64)
+    assert shard.traces == [
+        StoredTrace("One?", "", "It is 1. Yes.", "correct", 1.0, 14, 13),
+        StoredTrace("Two?", "", "Three", "wrong", 0.0, 6, 5),
+    ]
+    assert shard.states.float().sum() == pytest.approx(-20.212, abs=1e-3)
+    assert shard.sentences.tolist() == [0] * 8 + [1] * 5 + [0] * 5
