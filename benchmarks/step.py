@@ -1,4 +1,4 @@
-"""The step beside an autograd hook of the paper's design and, on a GPU, `torch.compile` in a CUDA graph."""
+"""The step beside an autograd hook of the paper's design and `torch.compile`, in a CUDA graph where there is a GPU."""
 
 from __future__ import annotations
 
@@ -59,11 +59,13 @@ def time_one(recipe: str, batch: int, device: torch.device) -> None:
     hidden = torch.randn(batch, HIDDEN, device=device, dtype=torch.bfloat16)
     site = Site(network, device, batch)
     site.settings[:] = torch.tensor(Settings(step_size=STEP_SIZE, steps=steps).row())
-    rivals: dict[str, Callable[[], object]] = {"lrs": lambda: torch.ops.lrs.step(hidden, None, site.key)}
+    torch.compiler.reset()
+    rivals: dict[str, Callable[[], object]] = {
+        "lrs": lambda: torch.ops.lrs.step(hidden, None, site.key),
+        "compiled": torch.no_grad()(torch.compile(lambda: masked_step(network, hidden, steps), dynamic=False)),
+    }
     if device.type == "cuda":
-        torch.compiler.reset()
-        compiled = torch.compile(lambda: masked_step(network, hidden, steps), dynamic=False)
-        rivals = {"lrs": captured(rivals["lrs"]), "compiled": captured(compiled)}
+        rivals = {name: captured(call) for name, call in rivals.items()}
     if transformer is not None:
         transformer.to(device)
         rivals["hook"] = lambda: autograd_hook(network, transformer, hidden, steps)
