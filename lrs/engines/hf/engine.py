@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm import trange
 from transformers import PreTrainedModel
 
 from lrs.core.bundle import Bundle, ModelInfo
@@ -58,7 +59,7 @@ class HFEngine:
         size = -(-len(order) // batches)
         generator = torch.Generator(self.model.device).manual_seed(sampling.seed)
         grouped: list[list[Completion]] = [[] for _ in prompts]
-        for start in range(0, len(order), size):
+        for start in trange(0, len(order), size, unit="batch", leave=False, mininterval=1, disable=batches == 1):
             indices = order[start : start + size]
             schemas = [chats[index].schema for index in indices]
             grammars = Grammars(self._vocabulary, schemas, sampling.samples) if any(schemas) else None
