@@ -17,6 +17,7 @@ _MATHS = re.compile(
     r"\$\$([^$]+)\$\$|(?<!\\)\$((?:\\\$|[^$\n])++)\$|\\\((.{1,400}?)\\\)|\\\[(.{1,400}?)\\\]", re.DOTALL
 )
 _LETTER = r"(?:\\text(?:bf)?\{)?[\s*$(\[]{0,6}([A-J])(?![\w'])"
+_SYMBOLIC = re.compile(r"\\(?![$%])|[\^_<>+*]|(?<![A-Za-z])(?:pi|sqrt|ln|log|sin|cos|tan|not)(?![A-Za-z])")
 MAX_DIGITS = 400
 
 
@@ -79,10 +80,19 @@ def _number_or_formula(text: str, index: int) -> str | None:
     return number[0]
 
 
+def _without_words(boxed: str) -> str:
+    """The one number in a box such as "6 balloons" or "so 2 + 4 = 6 are left". Anything else stays whole."""
+    result = boxed.rpartition("=")[2]
+    numbers = [match[0] for match in _NUMBER.finditer(result)]
+    is_prose = re.search(r"[A-Za-z]{2}", result) and not _SYMBOLIC.search(result)
+    return numbers[0] if is_prose and len(numbers) == 1 else boxed
+
+
 def maths_answer(text: str, numeric: bool) -> str | None:
     """The last box; else the marked answer; else the last number, or for other golds the last formula."""
     if (boxed := last_box(text)) is not None:
-        return boxed
+        boxed = re.sub(r"(?<=\d)\.$", "", boxed)
+        return _without_words(boxed) if numeric else boxed
     for _, line in _marked(text):
         if not numeric:
             spans = [span[span.lastindex or 0] for span in _MATHS.finditer(line)]
