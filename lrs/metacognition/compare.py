@@ -37,7 +37,11 @@ def _described(outcomes: Outcomes, majority: Outcomes) -> Record:
 
 
 def _at_equal_tokens(replay: Replay, policy: Policy, tokens: int) -> Outcomes:
-    """At the least margin that spends as many tokens. No label is read in finding it."""
+    """At the least margin that spends as many tokens; if none does, with fewer drops. No label is read."""
+    patient = [replace(policy, most_dropped=most) for most in range(policy.most_dropped or SAMPLES, SAMPLES + 1)]
+    for policy in [*patient, replace(patient[-1], stop_below=0.0)]:
+        if replay.outcomes(replace(policy, margin=policy.attempts)).tokens.sum() >= tokens:
+            break
     low, high = 0.0, float(policy.attempts)
     for _ in range(MATCHING_STEPS):
         middle = (low + high) / 2

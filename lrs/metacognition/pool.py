@@ -81,8 +81,10 @@ class Replay:
     def _after_drops(self, stop_below: float) -> list[list[Ballot]]:
         def cut(ballot: Ballot, lows: NDArray[np.float64]) -> Ballot:
             survived = int((lows >= stop_below).sum())
+            if survived == len(lows):
+                return ballot
             # The reward of one token is known only when the next has been sampled.
-            return ballot if survived == len(lows) else ballot._replace(answer=None, tokens=survived + 2)
+            return ballot._replace(answer=None, tokens=survived + 2, dropped=True)
 
         if stop_below not in self._cut:
             rows = zip(self.ballots, self.lows, strict=True)

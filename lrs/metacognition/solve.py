@@ -43,13 +43,12 @@ def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) ->
     """The first attempt is greedy and runs to its end, so that there is nearly always an answer."""
     chat, tally = style.chat(question), Tally()
     texts: list[str] = []
-    dropped = 0
     while not tally.is_settled(policy):
         (attempt,) = yield Ask(chat, RETRY_TEMPERATURE, stop_below=policy.stop_below) if texts else Ask(chat)
         answer = None if attempt.truncated else grader.stated_answer(attempt.text, question)
-        tally.add(Ballot(answer, policy.weight(attempt.steering["reward"], len(texts)), attempt.tokens, len(texts)))
+        weight = policy.weight(attempt.steering["reward"], len(texts))
+        tally.add(Ballot(answer, weight, attempt.tokens, len(texts), attempt.steering.get("dropped", False)))
         texts.append(attempt.text)
-        dropped += attempt.steering.get("dropped", False)
     winner = tally.winner()
     return {
         "answer": winner and winner.answer,
@@ -57,8 +56,8 @@ def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) ->
         "confidence": winner and policy.confidence(tally),
         "tokens": tally.tokens,
         "attempts": len(texts),
-        "unparsed": sum(ballot.answer is None for ballot in tally.ballots) - dropped,
-        "dropped": dropped,
+        "unparsed": sum(ballot.answer is None for ballot in tally.ballots) - tally.dropped,
+        "dropped": tally.dropped,
     }
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,10 +21,11 @@ from lrs.metacognition.voting import SAMPLES, Policy
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
 
-TOKEN_BUDGET = 0.45
-"""of a majority vote's tokens"""
+TOKEN_BUDGET = 0.4
+"""of a majority vote's tokens; under half, as easier problems spend a larger share"""
 MARGINS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0, 1.25, 1.5, 2.0)
 DROPPED_SHARES = (0.15, 0.3, 0.45, 0.6, 0.75)
+MOST_DROPPED = (1, 2, 3, None)
 ROTATIONS = range(0, SAMPLES, 2)
 
 
@@ -47,22 +50,43 @@ def replay_of(pool: Pool, arm: str, policy: Policy, bundle: Bundle) -> Replay:
     return Replay(pool, SIGNALS[arm], policy, bundle.scorer if arm == "latent" else policy.weigher)
 
 
+class _Measured(NamedTuple):
+    kept: float
+    """the share of problems that both this policy and the whole vote get right"""
+    accuracy: float
+    tokens: float
+
+
+def _search(replay: Replay, weighing: Policy, thresholds: Sequence[float], budget: float) -> dict[Policy, _Measured]:
+    whole, measured = replay.outcomes(replace(weighing, margin=math.inf)).right, {}
+    for stop_below, most_dropped in [(0.0, None), *product(thresholds, MOST_DROPPED)]:
+        for margin in MARGINS:
+            policy = replace(weighing, margin=margin, stop_below=stop_below, most_dropped=most_dropped)
+            right, tokens = map(np.array, zip(*(replay.outcomes(policy, turn) for turn in ROTATIONS), strict=True))
+            measured[policy] = _Measured(float((right & whole).mean()), float(right.mean()), float(tokens.mean()))
+            if tokens.mean() > budget:  # a wider margin costs more still
+                break
+    return measured
+
+
 def _choose(pool: Pool, arm: str, bundle: Bundle) -> dict[str, Any]:
-    """The most accurate policy within the token budget; failing that, the cheapest."""
+    """Within the token budget, the policy that keeps most of the whole vote's right answers; else the cheapest.
+
+    Accuracy would choose worse: it also counts a policy's lucky wins, which do not carry over to other problems.
+    """
     weighing, usable = _weighing(pool, SIGNALS[arm])
     replay = replay_of(pool, arm, weighing, bundle)
     lowest = [lows[-1] for row in replay.lows for lows in row if len(lows) and np.isfinite(lows[-1])]
-    thresholds = [0.0, *(np.quantile(lowest, DROPPED_SHARES).tolist() if usable and lowest else ())]
-    budget, measured = TOKEN_BUDGET * pool.majority().tokens.mean(), {}
-    for policy in (replace(weighing, margin=m, stop_below=t) for t in thresholds for m in MARGINS):
-        measured[policy] = np.mean([replay.outcomes(policy, rotation) for rotation in ROTATIONS], axis=(0, 2))
-    best = max(measured, key=lambda p: (-max(measured[p][1], budget), measured[p][0], -measured[p][1]))
+    thresholds = np.quantile(lowest, DROPPED_SHARES).tolist() if usable and lowest else []
+    budget = TOKEN_BUDGET * pool.majority().tokens.mean()
+    measured = _search(replay, weighing, thresholds, budget)
+    best = max(measured, key=lambda p: (-max(measured[p].tokens, budget), measured[p].kept, -measured[p].tokens))
 
     runs = [replay.tallies(best, rotation) for rotation in ROTATIONS]
     evidence = [tally.evidence() for tallies in runs for tally in tallies]
     right = np.concatenate([pool.outcomes(tallies).right for tallies in runs])
     policy = replace(best, calibration=tuple(fit_logistic(evidence, right.tolist())))
-    accuracy, tokens = measured[best].tolist()
+    _, accuracy, tokens = measured[best]
     figures = {"signal_used": usable, "candidates": len(measured), "accuracy": accuracy, "tokens": tokens}
     return {"policy": asdict(policy), **figures}
 

@@ -21,6 +21,7 @@ class Ballot(NamedTuple):
     weight: float
     tokens: int
     attempt: int
+    dropped: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Policy:
     attempts: int = 1 + SAMPLES
     calibration: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
     """logistic weights of `Tally.evidence`, then the bias"""
+    most_dropped: int | None = None
+    """after so many hopeless attempts, more would be hopeless too"""
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Policy:
@@ -52,11 +55,13 @@ class Tally:
     def __init__(self, ballots: Iterable[Ballot] = ()) -> None:
         self.ballots: list[Ballot] = []
         self.weights: dict[str, float] = defaultdict(float)
+        self.dropped = 0
         for ballot in ballots:
             self.add(ballot)
 
     def add(self, ballot: Ballot) -> None:
         self.ballots.append(ballot)
+        self.dropped += ballot.dropped
         if ballot.answer is not None:
             self.weights[ballot.answer] += ballot.weight
 
@@ -70,6 +75,8 @@ class Tally:
         return leader, runner_up, len(self.ballots)
 
     def is_settled(self, policy: Policy) -> bool:
+        if self.dropped == policy.most_dropped:
+            return True
         leader, runner_up, made = self.evidence()
         # No attempt weighs more than 1, so a lead of the attempts left cannot be lost.
         return leader - runner_up >= min(policy.margin, policy.attempts - made)

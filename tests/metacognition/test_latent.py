@@ -103,9 +103,10 @@ def test_thresholds_use_a_signal_that_knows_and_ignore_one_at_chance():
     )
 
 
-def test_a_replay_spends_what_live_solving_does():
-    pool, policy = invented_pool(informative=1, problems=40), Policy(Scorer(), 0.3, margin=1.2, stop_below=0.3)
-    dropped = 0
+@pytest.mark.parametrize("most_dropped", [None, 2])
+def test_a_replay_spends_what_live_solving_does(most_dropped):
+    pool, dropped = invented_pool(informative=1, problems=40), []
+    policy = Policy(Scorer(), 0.3, margin=1.2, stop_below=0.3, most_dropped=most_dropped)
     for attempts, tally in zip(pool.attempts, Replay(pool, "reward", policy, Scorer()).tallies(policy), strict=True):
         dialogue, reply = latent("Q", PromptStyle(), policy, Grader()), None
         with pytest.raises(StopIteration) as end:
@@ -119,8 +120,8 @@ def test_a_replay_spends_what_live_solving_does():
                 ]
         live = end.value.value
         assert (live["tokens"], live["answer"]) == (tally.tokens, tally.winner().answer)
-        dropped += live["dropped"]
-    assert dropped > 20
+        dropped.append(live["dropped"])
+    assert sum(dropped) > 20 and (max(dropped) == 2 if most_dropped else max(dropped) > 2)
 
 
 def test_tune_solve_abstain_and_compare_from_the_command_line(cli, lab, tmp_path):
