@@ -3,15 +3,36 @@
 from __future__ import annotations
 
 import argparse
+import functools
+import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
 import lrs
 from benchmarks.timing import in_turns, microseconds, ratio, show, show_machine
+from lrs.engines.hf.steer import _Call
 
 SETTINGS = {"steer": {"reward_threshold": 1, "confidence_threshold": 0.72}, "off": {"mode": "off"}}
+
+
+def time_our_hooks(seconds: list[float]) -> None:
+    """Whole runs vary by more than steering costs, so also time all that we add to each token."""
+
+    def timed(method: Any) -> Any:
+        @functools.wraps(method)
+        def call(*arguments: Any) -> Any:
+            started = time.perf_counter()
+            result = method(*arguments)
+            seconds.append(time.perf_counter() - started)
+            return result
+
+        return call
+
+    for name in ("after_layer", "see_raw_logits", "after_token", "traces"):
+        setattr(_Call, name, timed(getattr(_Call, name)))
 
 
 def main() -> None:
@@ -36,9 +57,14 @@ def main() -> None:
 
         return steered if name in SETTINGS else lambda: model.generate(ids, **arguments)
 
+    time_our_hooks(in_hooks := [])
     for batch in options.batches:
         times = in_turns({name: run(batch, name) for name in ("steer", "plain", "off")}, options.rounds)
         ratios = {f"{name}_over_plain": ratio(times, name, "plain") for name in SETTINGS}
+        for name in SETTINGS if model.device.type == "cpu" else ():  # a GPU's work outlasts the calls
+            in_hooks.clear()
+            spent = in_turns({name: run(batch, name)}, rounds=1)[name][0]
+            ratios[f"{name}_share_in_hooks"] = round(sum(in_hooks) / 2 / spent, 4)  # one more round warms up
         show(batch=batch, tokens=options.tokens, **microseconds(times), **ratios)
 
 

@@ -20,6 +20,8 @@ Step = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor], None]
 
 NOT_RUN = -1
 """no result has this value, so an engine can write it to learn whether the op runs"""
+CACHED_ROWS = 4
+"""of logits, whose softmax stays in a CPU's cache"""
 
 _sites: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
 
@@ -64,7 +66,8 @@ def top_probability(logits: Tensor) -> Tensor:
         from lrs_kernels.confidence import top_probability as fused
 
         return fused(logits)
-    return logits.softmax(-1, dtype=torch.float32).amax(-1)
+    parts = logits.split(CACHED_ROWS) if logits.is_cpu else [logits]
+    return torch.cat([part.softmax(-1, dtype=torch.float32).amax(-1) for part in parts])
 
 
 class Site:
