@@ -8,7 +8,7 @@ from openai import OpenAI
 client = OpenAI(base_url="http://127.0.0.1:8000/v1", api_key="none")
 reply = client.chat.completions.create(
     model=client.models.list().data[0].id,
-    messages=[{"role": "user", "content": "How many legs do 7 spiders have?"}],
+    messages=[{"role": "user", "content": "How many eggs fill 7 boxes of 6?"}],
     n=4,
     temperature=0.7,
     max_tokens=128,

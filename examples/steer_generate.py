@@ -7,7 +7,7 @@ import lrs
 bundle = lrs.load("smollm2-360m")
 model = AutoModelForCausalLM.from_pretrained(bundle.model.id)
 tokenizer = AutoTokenizer.from_pretrained(bundle.model.id, padding_side="left")
-questions = ["Mia has 14 shells and finds 9 more. How many has she now?", "How many legs do 7 spiders have?"]
+questions = ["Mia has 14 shells and finds 9 more. How many has she now?", "How many eggs fill 7 boxes of 6?"]
 chats = [[{"role": "user", "content": question}] for question in questions]
 inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
 

@@ -4,7 +4,7 @@ from vllm import LLM, SamplingParams
 
 if __name__ == "__main__":
     llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", additional_config={"latent_steering": "smollm2-360m"})
-    chat = [{"role": "user", "content": "How many legs do 7 spiders have?"}]
+    chat = [{"role": "user", "content": "How many eggs fill 7 boxes of 6?"}]
     modes = [
         SamplingParams(temperature=0, max_tokens=128, extra_args={"lrs_mode": mode}) for mode in ("score", "steer")
     ]

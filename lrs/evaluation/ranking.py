@@ -17,7 +17,7 @@ class Signals(NamedTuple):
     shortness: float
 
     @classmethod
-    def of(cls, score: float | None, confidence: Sequence[float], tokens: int) -> Signals:
+    def of(cls, score: float | None, confidence: Sequence[float] | None, tokens: int) -> Signals:
         """An answer with no tokens to score ranks last."""
         return cls(score or 0.0, float(np.log(confidence).mean()) if confidence else -np.inf, -tokens)
 

@@ -128,8 +128,10 @@ def calibrate(network: Network, corpus: Corpus) -> tuple[Scorer, dict[str, Any]]
             if store is corpus.stores[0]:
                 lengths.append(trace.tokens)
                 medians.append(float(rewards.median()))
-    labels = np.array(is_right)
-    scorer = Scorer(*fit_logistic(features, is_right)) if len(set(is_right)) == 2 else Scorer()
+    scorer, labels = Scorer(), np.array(is_right)
+    if len(set(is_right)) == 2:
+        mean_weight, tail_weight, bias = fit_logistic(features, is_right)
+        scorer = Scorer(mean_weight, tail_weight, bias)
     scores, count = np.array(features) @ [scorer.mean_weight, scorer.tail_weight], len(lengths)
     figures = {
         "traces": count,
