@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from lrs.core.bundle import Bundle
 from lrs.engines.options import EngineOptions
@@ -14,7 +14,7 @@ class LazyEngine:
     options: EngineOptions
     model: str
     bundle: Bundle | None
-    current: Engine | None = None
+    current: Engine | None = field(default=None, init=False)
     """None while closed"""
 
     def open(self) -> Engine:

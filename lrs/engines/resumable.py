@@ -4,30 +4,26 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from tqdm import tqdm
 
-from lrs.core.bundle import Bundle
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
 from lrs.engines.lazy import LazyEngine
-from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Completion, Sampling
 from lrs.files import digest, write_file
 
 CHUNK = 256
 
 
+@dataclass
 class ResumableEngine(LazyEngine):
     """Without a folder, it keeps nothing."""
 
-    def __init__(
-        self, options: EngineOptions, model: str, bundle: Bundle | None, folder: Path | None, label: str = "generating"
-    ) -> None:
-        super().__init__(options, model, bundle)
-        self.folder, self.label = folder, label
+    folder: Path | None
+    label: str = "generating"
 
     def generate(
         self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None

@@ -36,12 +36,18 @@ def _described(outcomes: Outcomes, majority: Outcomes) -> Record:
     }
 
 
+def _able_to_spend(replay: Replay, policy: Policy, tokens: int) -> Policy:
+    """Allow more drops until the widest margin spends as many tokens; failing that, drop nothing."""
+    for most in range(policy.most_dropped or SAMPLES, SAMPLES + 1):
+        patient = replace(policy, most_dropped=most)
+        if replay.outcomes(replace(patient, margin=policy.attempts)).tokens.sum() >= tokens:
+            return patient
+    return replace(policy, stop_below=0.0)
+
+
 def _at_equal_tokens(replay: Replay, policy: Policy, tokens: int) -> Outcomes:
-    """At the least margin that spends as many tokens; if none does, with fewer drops. No label is read."""
-    patient = [replace(policy, most_dropped=most) for most in range(policy.most_dropped or SAMPLES, SAMPLES + 1)]
-    for policy in [*patient, replace(patient[-1], stop_below=0.0)]:
-        if replay.outcomes(replace(policy, margin=policy.attempts)).tokens.sum() >= tokens:
-            break
+    """At the least margin that spends as many tokens. No label is read in finding it."""
+    policy = _able_to_spend(replay, policy, tokens)
     low, high = 0.0, float(policy.attempts)
     for _ in range(MATCHING_STEPS):
         middle = (low + high) / 2
