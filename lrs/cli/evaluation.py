@@ -1,7 +1,5 @@
 """Commands that measure a bundle on problems."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Flags made from option dataclasses, and what a command hands back."""
 
-from __future__ import annotations
-
 import argparse
 import inspect
 import json
@@ -9,7 +7,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 from lrs import SHIPPED_BUNDLE
 from lrs.core.settings import Settings
@@ -17,8 +15,6 @@ from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.files import write_file
 
-TYPES = {"int": int, "float": float, "str": str}
-Options = TypeVar("Options")
 Parser = argparse.ArgumentParser
 Arguments = argparse.Namespace
 
@@ -34,11 +30,12 @@ def add_options(parser: Parser, kind: type, only: Sequence[str] = ()) -> None:
     """A flag per field, with the field's docstring as its help. A flag that is not given is None."""
     helps = dict(re.findall(r'^    (\w+): .*\n    """(.*)"""', inspect.getsource(kind), re.MULTILINE))
     group = parser.add_argument_group(re.sub("Options|Style", "", kind.__name__).lower())
+    hints = get_type_hints(kind)
     for field in fields(kind):
         if not only or field.name in only:
-            type_name = str(field.type).split()[0]
+            value_type, *_ = get_args(hints[field.name]) or [hints[field.name]]
             shown = "" if field.default is None or kind is Settings else f" (default: {field.default})"
-            how: Any = {"type": TYPES[type_name]} if type_name in TYPES else {"action": argparse.BooleanOptionalAction}
+            how: Any = {"action": argparse.BooleanOptionalAction} if value_type is bool else {"type": value_type}
             group.add_argument("--" + field.name.replace("_", "-"), help=helps[field.name] + shown, **how)
 
 
@@ -46,7 +43,7 @@ def given(arguments: Arguments, kind: Any) -> dict[str, Any]:
     return {f.name: value for f in fields(kind) if (value := getattr(arguments, f.name, None)) is not None}
 
 
-def read_options(arguments: Arguments, defaults: Options) -> Options:
+def read_options[Options](arguments: Arguments, defaults: Options) -> Options:
     return replace(defaults, **given(arguments, defaults))  # type: ignore[type-var]
 
 
@@ -104,7 +101,8 @@ def aligned(rows: Iterable[Sequence[object]]) -> str:
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in cells
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]).rstrip()
+        for row in cells
     )
 
 

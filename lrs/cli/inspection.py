@@ -1,7 +1,5 @@
 """Commands that look at one thing: a prompt's answer, a file, a machine."""
 
-from __future__ import annotations
-
 from collections import Counter
 from contextlib import closing
 from textwrap import shorten

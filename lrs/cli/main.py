@@ -1,7 +1,5 @@
 """The `lrs` command."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

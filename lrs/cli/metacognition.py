@@ -1,7 +1,5 @@
 """Commands that decide when to trust an answer, or measure how well a model knows itself."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from pathlib import Path
 from textwrap import shorten

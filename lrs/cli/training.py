@@ -1,7 +1,5 @@
 """Commands that make bundles, or move them in and out."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Any
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,10 +19,8 @@ from lrs.core.sae import SAE
 from lrs.errors import LRSError
 from lrs_kernels.layout import MAX_LATENTS, MAX_WIDTH, STEER
 
-Part = TypeVar("Part")
 
-
-def moved(part: Part, *to: Any) -> Part:
+def moved[Part](part: Part, *to: Any) -> Part:
     """A copy of a network or one of its parts, with `Tensor.to(*to)` applied to each tensor."""
     item: Any = part
     if isinstance(item, Tensor):

@@ -1,7 +1,5 @@
 """The ways of answering that an evaluation compares, and running one of them."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace

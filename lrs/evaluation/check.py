@@ -1,7 +1,5 @@
 """`lrs check`: proof that the step is right on this device, and that a server really steers."""
 
-from __future__ import annotations
-
 import time
 from contextlib import closing
 from typing import Any

@@ -1,7 +1,5 @@
 """`lrs eval`: paired arms on problems that the bundle has not seen."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict

@@ -1,7 +1,5 @@
 """The logistic fit behind every calibrated chance that a bundle stores."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Self-contained HTML pages. Whatever is not `Markup` is escaped, so model text stays text."""
 
-from __future__ import annotations
-
 import base64
 import html
 import io

@@ -1,7 +1,5 @@
 """How well the reward tells right answers from wrong ones, beside two signals that need no training."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,7 +25,7 @@ def ranking(is_right: ArrayLike, signals: Sequence[Sequence[Signals]]) -> dict[s
     right, figures = np.asarray(is_right, dtype=bool), dict[str, Any]()
     for name, scores in zip(Signals._fields, np.moveaxis(np.array(signals), -1, 0), strict=True):
         figures[name] = auroc(right.ravel(), scores.ravel())
-        if within := [value for value in map(auroc, right, scores) if value is not None]:
+        if within := [value for value in map(auroc, right, scores, strict=True) if value is not None]:
             figures[f"{name}_within_problem"] = float(np.mean(within))
             figures[f"{name}_within_problem_ci95"] = mean_interval(within)
     return figures

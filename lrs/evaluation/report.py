@@ -1,7 +1,5 @@
 """An evaluation's figures as a table and as a page."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Intervals and exact tests for accuracies measured on the same problems."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Choosing a bundle's default settings on validation problems, by successive halving."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, replace

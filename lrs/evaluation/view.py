@@ -1,7 +1,5 @@
 """One prompt's base and steered answers as a page, token by token."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

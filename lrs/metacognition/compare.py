@@ -1,7 +1,5 @@
 """`lrs solve --compare`: accuracy against tokens, for each way of answering."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

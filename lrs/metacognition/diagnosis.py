@@ -1,7 +1,5 @@
 """`lrs diagnose`: which of a model's signals know when it is right, and a decision rule made from them."""
 
-from __future__ import annotations
-
 import json
 import os
 import warnings

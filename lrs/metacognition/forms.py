@@ -1,7 +1,5 @@
 """Asking for a JSON object with named fields, and reading it strictly."""
 
-from __future__ import annotations
-
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The metacognitive control harness (Cao et al., arXiv 2605.14186). The prompts are ours."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Generator
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """One greedy and eight sampled attempts at each problem, on which any way of voting can be replayed."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -88,7 +86,9 @@ class Replay:
 
         if stop_below not in self._cut:
             rows = zip(self.ballots, self.lows, strict=True)
-            self._cut[stop_below] = [[greedy, *map(cut, sampled, lows)] for (greedy, *sampled), lows in rows]
+            self._cut[stop_below] = [
+                [greedy, *map(cut, sampled, lows, strict=True)] for (greedy, *sampled), lows in rows
+            ]
         return self._cut[stop_below]
 
     def tallies(self, policy: Policy, rotation: int = 0) -> list[Tally]:

@@ -1,7 +1,5 @@
 """A diagnosis and a comparison of arms, each as a table and as a page."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -4,15 +4,13 @@ A dialogue is a generator that yields an `Ask` and is sent its completions, so a
 story of one problem.
 """
 
-from __future__ import annotations
-
 import os
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 from tqdm import tqdm
 
@@ -29,7 +27,6 @@ from lrs.files import Journal, digest
 
 RETRY_TEMPERATURE = 0.7
 DIALOGUES_AT_ONCE = 256
-Item = TypeVar("Item")
 
 
 class Ask(NamedTuple):
@@ -99,7 +96,9 @@ class Respondent:
         assert self.bundle is not None
         return replace(self.bundle.settings, mode=self.mode, stop_below=stop_below)
 
-    def run(self, name: str, job: Any, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]) -> list[Record]:
+    def run[Item](
+        self, name: str, job: Any, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]
+    ) -> list[Record]:
         """Each item's record. `job` and the items are JSON, and hold all else that the records depend on."""
         scorer = self.bundle and asdict(self.bundle.scorer)
         made = [job, self.identity(), scorer, self.options.engine, self.options.dtype, asdict(self.sampling)]

@@ -4,8 +4,6 @@ A rule is stored as its anchor points and the name of its classifier, and is fit
 That takes milliseconds and needs no pickle.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """How well a signal in [0, 1] tells right answers from wrong ones, and how well it is calibrated."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`lrs solve`: an answer with a calibrated confidence and its cost, by either strategy."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext

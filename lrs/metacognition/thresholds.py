@@ -1,7 +1,5 @@
 """Choosing how a bundle votes, on validation problems."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, replace

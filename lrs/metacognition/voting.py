@@ -1,7 +1,5 @@
 """A weighted vote that stops once it is settled. Live solving and replays of stored attempts share it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

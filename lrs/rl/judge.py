@@ -1,7 +1,5 @@
 """The frozen model behind MaR: it writes each problem's knowledge units, and judges rollouts against them."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import re
@@ -76,7 +74,7 @@ def read_verdict(reply: str, case: Case) -> Verdict | None:
     try:
         listed, recovered, follows = set(found["listed"]), set(found["recovered"]), found["follows_plan"]
         is_valid = found["id"] == case.id() and 0 <= follows <= 1 and found["shortcut"] in (True, False)
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         return None
     if not is_valid or not listed | recovered <= set(range(1, len(case.units) + 1)):
         return None

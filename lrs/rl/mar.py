@@ -1,7 +1,5 @@
 """Metacognition as Reward (Chen et al., arXiv 2605.23384):  R = (k + r) / n  +  a (1 - 0.3 s)  +  c."""
 
-from __future__ import annotations
-
 import re
 import statistics
 import warnings

@@ -1,7 +1,5 @@
 """MR-RLVR's masked-then-fill task: hide a solution's formulas, and reward their recovery."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from difflib import SequenceMatcher

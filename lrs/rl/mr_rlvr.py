@@ -3,8 +3,6 @@
 Stage one trains on `process_rows` with `process_reward`; stage two on `answer_rows` with `answer_reward`.
 """
 
-from __future__ import annotations
-
 import random
 from collections import Counter
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """MR-RLVR's reordering task: shuffle a solution's steps, and reward their true order."""
 
-from __future__ import annotations
-
 import random
 import re
 

@@ -1,7 +1,5 @@
 """Rewards that need no judge: the answer's grade, and a bundle's latent score."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import Any

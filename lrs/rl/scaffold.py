@@ -1,7 +1,5 @@
 """MaR's scaffold: the prompt that asks for it, and its parser."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Made-up problems and small settings, for trying a training script on a CPU."""
 
-from __future__ import annotations
-
 from lrs.engines.hf.cpu import has_fast_bf16
 from lrs.tasks.problems import Problem
 

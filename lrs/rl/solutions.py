@@ -1,7 +1,5 @@
 """What both MR-RLVR tasks share: a worked solution without its give-aways."""
 
-from __future__ import annotations
-
 import re
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Finding the final answer in a response."""
 
-from __future__ import annotations
-
 import json
 import re
 from fractions import Fraction
@@ -141,7 +139,7 @@ def json_object(response: str) -> dict[str, Any] | None:
     text = after_reasoning(response)
     try:
         return json.loads(text[text.index("{") : text.rindex("}") + 1], strict=False)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return None
 
 

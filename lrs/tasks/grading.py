@@ -1,7 +1,5 @@
 """Whether a response gives the gold answer."""
 
-from __future__ import annotations
-
 import pkgutil
 import re
 import runpy

@@ -1,7 +1,5 @@
 """Problems with gold answers, from a table or a preset."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

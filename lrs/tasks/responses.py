@@ -1,7 +1,5 @@
 """Tables of responses that users already have: to grade, or to train on."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from lrs.errors import LRSError

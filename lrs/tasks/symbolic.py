@@ -3,8 +3,6 @@
 Its own time limit is a signal, which works only in the main thread and cannot stop a huge power.
 """
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import importlib.util

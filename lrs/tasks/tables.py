@@ -1,7 +1,5 @@
 """Rows of named cells from JSON, JSON Lines, CSV, TSV, Parquet or a Hub dataset."""
 
-from __future__ import annotations
-
 import csv
 import io
 import itertools
@@ -10,14 +8,13 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from lrs.errors import LRSError
 
 MAX_BYTES = 2**31
 HEADER_SEARCH_ROWS = 50
 DELIMITERS = ",\t;|"
-Item = TypeVar("Item")
 
 
 class Row(NamedTuple):
@@ -74,7 +71,7 @@ def reply_of(row: Row, column: Column) -> str:
     return cell_of(row, column, required=not column.present(row.cells))
 
 
-def read_items(source: str, columns: Sequence[Column], convert: Callable[[Row], Item]) -> list[Item]:
+def read_items[Item](source: str, columns: Sequence[Column], convert: Callable[[Row], Item]) -> list[Item]:
     """Convert every row, or name the first that is malformed. `columns` mark a header row."""
     items = []
     try:

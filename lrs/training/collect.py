@@ -1,7 +1,5 @@
 """Filling a trace store: generate, grade, and keep the hidden states."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json

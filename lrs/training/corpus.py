@@ -1,7 +1,5 @@
 """Trace stores split by problem, and streamed one shard at a time."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -68,7 +66,9 @@ class Corpus:
             examples: list[Example] = []
             for shard in (store.read(index) for store in self.stores if index < store.shard_count):
                 sizes = [trace.states for trace in shard.traces]
-                examples += map(Example, shard.traces, shard.states.split(sizes), shard.sentences.split(sizes))
+                examples += map(
+                    Example, shard.traces, shard.states.split(sizes), shard.sentences.split(sizes), strict=True
+                )
             if kept := [e for e in examples if is_usable(e.trace) and self.is_held_out(e.trace.problem) == validation]:
                 yield kept
 

@@ -1,7 +1,5 @@
 """`lrs fit`: collect, train and tune, on one layer or the best of several."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, replace

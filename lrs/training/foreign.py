@@ -1,7 +1,5 @@
 """Other people's SAEs and reward models: Venhoff et al.'s and the paper's checkpoints, and SAELens."""
 
-from __future__ import annotations
-
 import pickle
 import re
 from dataclasses import dataclass

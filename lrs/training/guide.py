@@ -4,8 +4,6 @@ A classifier's gradient shows what wrong traces look like, not what would mend t
 the steered model's likelihood of good solutions, backpropagated through the head's own gradient.
 """
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import json

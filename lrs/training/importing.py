@@ -1,7 +1,5 @@
 """`lrs import`: a bundle from an SAE and a reward checkpoint that were trained elsewhere."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
 

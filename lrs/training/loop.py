@@ -1,7 +1,5 @@
 """The one training loop: seeded, shared among ranks, stopped by validation loss, and resumable."""
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import io

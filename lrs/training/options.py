@@ -1,7 +1,5 @@
 """What users can set in training. Each field's docstring is its flag's help."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from lrs.errors import LRSError

@@ -1,7 +1,5 @@
 """Sharing work among the processes that `torchrun` or `accelerate launch` started."""
 
-from __future__ import annotations
-
 import atexit
 import os
 import sys

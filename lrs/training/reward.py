@@ -1,7 +1,5 @@
 """Training reward models to tell right traces from wrong ones, and calibrating their score."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

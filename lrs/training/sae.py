@@ -1,7 +1,5 @@
 """Training a top-k SAE, and cutting a wide one to the features that tell right from wrong."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """To and from SAELens, whose own classes read and write its files."""
 
-from __future__ import annotations
-
 import json
 import re
 import tempfile

@@ -1,7 +1,5 @@
 """The trace store: a folder of safetensors shards, each written whole or not at all."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass

@@ -1,7 +1,5 @@
 """From a trace store to a bundle: the recipes."""
 
-from __future__ import annotations
-
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any

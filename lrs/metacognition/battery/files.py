@@ -1,7 +1,5 @@
 """Stored battery results: a map with a row for each model and track, and the files that it names."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 

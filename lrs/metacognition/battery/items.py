@@ -1,7 +1,5 @@
 """Forced-choice items, and reading a file of them."""
 
-from __future__ import annotations
-
 import re
 import string
 from typing import NamedTuple

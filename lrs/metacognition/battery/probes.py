@@ -1,7 +1,5 @@
 """Putting items to a model: T6's choice of path, the forced choice, then the two probes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from lrs.core.prompt import PromptStyle

@@ -1,7 +1,5 @@
 """Withdraw deltas and profiles. Deltas are in points; accuracies and rates are shares."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Our own items for the six tracks, made by code from a seed. They are not the published 524."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from random import Random
 from typing import NamedTuple
