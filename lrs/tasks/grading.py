@@ -1,15 +1,12 @@
 """Whether a response gives the gold answer."""
 
-import pkgutil
 import re
-import runpy
-from collections.abc import Callable
 from fractions import Fraction
 from numbers import Real
 from typing import NamedTuple
 
 from lrs.errors import LRSError
-from lrs.tasks import answers
+from lrs.tasks import answers, custom
 from lrs.tasks.symbolic import verifier
 
 OUTCOMES = ("correct", "wrong", "truncated", "timeout")
@@ -73,23 +70,27 @@ def _grade_by_gold(text: str, gold: str) -> Grade:
 BUILT_IN = {"auto": _grade_by_gold, "math": _grade_maths, "choice": _grade_choice, "exact": _grade_exact}
 
 
-def _user_function(name: str) -> Callable[[str, str], float]:
-    location, _, function = name.rpartition(":")
-    if not location:
-        raise LRSError(f"the grader must be {', '.join(BUILT_IN)}, FILE.py:FUNCTION or MODULE:FUNCTION; got {name!r}")
-    try:
-        return runpy.run_path(location)[function] if location.endswith(".py") else pkgutil.resolve_name(name)
-    except (OSError, ImportError, KeyError, AttributeError, ValueError, SyntaxError) as error:
-        raise LRSError(f"cannot load the grader {name!r}: {error!r}") from None
-
-
 class Grader:
     """A built-in grader by name, or a function `(response, answer)` that returns a bool or a number in [0, 1]."""
 
-    def __init__(self, kind: str | Callable[[str, str], float] = "auto") -> None:
+    def __init__(self, kind: str | custom.GradingFunction = "auto") -> None:
         self.name = kind if isinstance(kind, str) else None
         self._built_in = BUILT_IN.get(kind) if isinstance(kind, str) else None
-        self._function = kind if callable(kind) else None if self._built_in else _user_function(kind)
+        self._function: custom.GradingFunction | None
+        if callable(kind):
+            self._function, self._identity = kind, custom.identity(kind)
+        elif kind in BUILT_IN:
+            self._function, self._identity = None, kind
+        elif ":" in kind:
+            self._function, self._identity = custom.load(kind)
+        else:
+            known = ", ".join(BUILT_IN)
+            raise LRSError(f"the grader must be {known}, FILE.py:FUNCTION or MODULE:FUNCTION; got {kind!r}")
+
+    @property
+    def identity(self) -> str:
+        """A built-in's name, or the function's name and a hash of its code. It holds no path."""
+        return self._identity
 
     def stated_answer(self, response: str, question: str) -> str | None:
         """The final answer, found without the gold, for a vote. The user's own function votes as `exact` does."""
