@@ -33,7 +33,9 @@ def pretend_gpu(capability: int) -> None:
 def resources(network: Network, dtype: str, has_residual: bool) -> dict[str, int]:
     site, hidden = Site(network, torch.device("cpu"), 16), torch.zeros(16, len(network.sae.mean), dtype=DTYPES[dtype])
     step: Any = build_step(network, hidden.device, "triton")
-    kernel = step(hidden, hidden if has_residual else None, site.settings, site.confidence, site.results, True)
+    kernel = step(
+        hidden, hidden if has_residual else None, site.settings, site.confidence, site.results, site.kept, True
+    )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()

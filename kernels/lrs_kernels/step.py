@@ -17,6 +17,7 @@ from lrs_kernels.layout import LayerLayout, Layout
 ROWS = tl.constexpr(16)
 OFF = tl.constexpr(shared.OFF)
 STEER = tl.constexpr(shared.STEER)
+KEEP = tl.constexpr(shared.KEEP)
 SETTING_COLUMNS = tl.constexpr(shared.SETTING_COLUMNS)
 RESULT_COLUMNS = tl.constexpr(shared.RESULT_COLUMNS)
 RELU = tl.constexpr(shared.ACTIVATIONS.index("relu"))
@@ -232,10 +233,22 @@ def _decode(
         tl.store(hidden + columns, state.to(hidden.dtype.element_ty), mask=fired & inside)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit
+def _keep(hidden: tl.tensor, residual: tl.tensor, kept: tl.tensor, wanted: tl.tensor, SIZE: tl.constexpr) -> None:
+    for first in range(0, SIZE, 128):
+        columns = first + tl.arange(0, 128)[None, :]
+        inside = wanted & (columns < SIZE)
+        state = tl.load(hidden + columns, mask=inside).to(tl.float32)
+        if residual is not None:
+            state += tl.load(residual + columns, mask=inside).to(tl.float32)
+        tl.store(kept + columns, state, mask=inside)
+
+
+@triton.jit(do_not_specialize=["row_count", "kept_rows"])
 def step_kernel(
     hidden: tl.tensor, residual: tl.tensor, settings: tl.tensor, confidence: tl.tensor, results: tl.tensor,
-    weights: tl.tensor, scratch: tl.tensor, row_count: int, hidden_stride: int, residual_stride: int,
+    kept: tl.tensor, weights: tl.tensor, scratch: tl.tensor, row_count: int, kept_rows: int,
+    hidden_stride: int, residual_stride: int,
     gradient_floor: float, NET: tl.constexpr, LAYERS: tl.constexpr, UNIT_NORM: tl.constexpr,
     RELATIVE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -254,12 +267,16 @@ def step_kernel(
         present = rows < row_count
         setting = settings + rows * SETTING_COLUMNS
         mode = tl.load(setting, mask=present, other=OFF)
-        active = mode != OFF
+        active = (mode != OFF) & (mode != KEEP)
         reward = tl.zeros((ROWS, 1), tl.float32)
         fired = tl.zeros((ROWS, 1), tl.int1)
-        if tl.max(mode) != OFF:
-            states = hidden + rows.to(tl.int64) * hidden_stride
-            residuals = None if residual is None else residual + rows.to(tl.int64) * residual_stride
+        states = hidden + rows.to(tl.int64) * hidden_stride
+        residuals = None if residual is None else residual + rows.to(tl.int64) * residual_stride
+        if tl.max(mode) == KEEP:
+            index = tl.load(setting + 1, mask=mode == KEEP, other=-1.0)
+            wanted = (index >= 0) & (index < kept_rows)
+            _keep(states, residuals, kept + index.to(tl.int64) * NET.hidden, wanted, NET.hidden)
+        if tl.max(active.to(tl.int32)) > 0:
             distance = _encode(states, residuals, active, weights, scratch, NET, UNIT_NORM, PRECISION)
             reward = tl.where(active, tl.sigmoid(_forward(weights, scratch, NET, LAYERS, PRECISION)), 0.0)
             unsure = tl.load(confidence + rows, mask=active, other=1.0) < tl.load(setting + 4, mask=active, other=0.0)
@@ -300,7 +317,7 @@ class FusedStep:
 
     def __call__(
         self, hidden: Tensor, residual: Tensor | None, settings: Tensor, confidence: Tensor, results: Tensor,
-        compile_only: bool = False,
+        kept: Tensor, compile_only: bool = False,
     ) -> Any:  # fmt: skip
         """States are [rows, hidden]; settings, confidence and results are contiguous fp32, a row each."""
         if hidden.stride(1) != 1 or (residual is not None and residual.stride(1) != 1):
@@ -310,7 +327,7 @@ class FusedStep:
         precision = "ieee" if hidden.dtype == torch.float32 else "tf32"
         with torch.cuda.device_of(hidden):
             return step_kernel.run(
-                hidden, residual, settings, confidence, results, self.weights, self.scratch,
-                len(hidden), hidden.stride(0), 0 if residual is None else residual.stride(0), self.gradient_floor,
+                hidden, residual, settings, confidence, results, kept, self.weights, self.scratch, len(hidden),
+                len(kept), hidden.stride(0), 0 if residual is None else residual.stride(0), self.gradient_floor,
                 **self.shape, PRECISION=precision, **LAUNCH_OPTIONS, grid=(programs,), warmup=compile_only,
             )  # fmt: skip

@@ -17,7 +17,7 @@ from lrs.core.products import linear
 from lrs.core.reward import RewardModel, Tape
 from lrs.core.sae import SAE
 from lrs.errors import LRSError
-from lrs_kernels.layout import MAX_LATENTS, MAX_WIDTH, STEER
+from lrs_kernels.layout import KEEP, MAX_LATENTS, MAX_WIDTH, STEER
 
 
 def moved[Part](part: Part, *to: Any) -> Part:
@@ -128,15 +128,24 @@ class Network:
 
     @torch.inference_mode()
     def step(
-        self, hidden: Tensor, residual: Tensor | None, settings: Tensor, confidence: Tensor, results: Tensor
+        self,
+        hidden: Tensor,
+        residual: Tensor | None,
+        settings: Tensor,
+        confidence: Tensor,
+        results: Tensor,
+        kept: Tensor,
     ) -> None:
         """Correct `hidden` in place and write `(reward, fired)` per row; see `lrs_kernels.step`."""
         # Prompts fill most rows and are off, so work only on the others. The host decides
         # this from one small read, which is cheaper here than a chain of tiny tensor ops.
         rows = settings.tolist()
-        active = [index for index, row in enumerate(rows) if row[0]]
+        active = [index for index, row in enumerate(rows) if row[0] and row[0] != KEEP]
         if len(active) < len(rows):
             results.zero_()
+            for index, row in enumerate(rows):
+                if row[0] == KEEP and 0 <= row[1] < len(kept):
+                    kept[int(row[1])] = hidden[index] if residual is None else hidden[index].float() + residual[index]
             if not active:
                 return
         chosen = slice(None) if len(active) == len(rows) else torch.tensor(active, device=hidden.device)

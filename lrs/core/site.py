@@ -16,7 +16,7 @@ from lrs.core.network import Network, moved
 from lrs.errors import LRSError
 from lrs_kernels.layout import RESULT_COLUMNS, SETTING_COLUMNS
 
-Step = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor], None]
+Step = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor], None]
 
 NOT_RUN = -1
 """no result has this value, so an engine can write it to learn whether the op runs"""
@@ -74,10 +74,12 @@ class Site:
     """One network at one layer, with a row of settings, confidence and results for each token.
 
     The buffers never move and compiled graphs hold only `key`, so a captured graph sees
-    whatever the engine last wrote here.
+    whatever the engine last wrote here. Rows in the mode `KEEP` leave their state in `kept`.
     """
 
-    def __init__(self, network: Network, device: torch.device, rows: int, key: str | None = None) -> None:
+    def __init__(
+        self, network: Network, device: torch.device, rows: int, key: str | None = None, kept_rows: int = 0
+    ) -> None:
         self.network = network
         self.backend = choose_backend(device)
         # Buffers made in inference mode could not be written outside it.
@@ -86,6 +88,7 @@ class Site:
             self.settings = torch.zeros(rows, SETTING_COLUMNS, dtype=torch.float32, device=device)
             self.confidence = torch.ones(rows, dtype=torch.float32, device=device)
             self.results = torch.zeros(rows, RESULT_COLUMNS, dtype=torch.float32, device=device)
+            self.kept = torch.zeros(max(kept_rows, 1), len(network.sae.mean), dtype=torch.float32, device=device)
         self.key = key or uuid.uuid4().hex
         _sites[self.key] = self
 
@@ -113,7 +116,7 @@ def _step(hidden: Tensor, residual: Tensor | None, key: str) -> None:
         raise LRSError(f"the steered layer got {rows} rows, but at most {len(site.settings)} were expected")
     if residual is not None:
         residual = residual.reshape(-1, width)
-    site.step(flat, residual, site.settings[:rows], site.confidence[:rows], site.results[:rows])
+    site.step(flat, residual, site.settings[:rows], site.confidence[:rows], site.results[:rows], site.kept)
     if flat.data_ptr() != hidden.data_ptr():
         hidden.copy_(flat.view_as(hidden))
 

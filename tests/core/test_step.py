@@ -11,6 +11,7 @@ from lrs.core.reference import reference_step
 from lrs.core.settings import Settings
 from lrs.core.site import Site, build_step
 from lrs.core.synthetic import default_network, paper_network
+from lrs_kernels.layout import KEEP
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -31,6 +32,7 @@ def run(backend, network, hidden, rows, residual=None, confidence=None):
         torch.tensor([row.row() for row in rows], dtype=torch.float32, device=DEVICE),
         torch.tensor(confidence or [1.0] * len(hidden), device=DEVICE),
         results,
+        torch.zeros(1, hidden.shape[1], device=DEVICE),
     )
     return corrected.cpu(), results[:, 0].cpu(), results[:, 1].bool().tolist()
 
@@ -151,6 +153,26 @@ def test_op_corrects_states_that_cannot_be_viewed_flat(backend, monkeypatch):
     corrected = hidden.to(DEVICE, copy=True)
     torch.ops.lrs.step(corrected, None, site.key)
     assert worst_error(hidden, corrected.cpu(), reference_step(network, hidden, 0.05, 1)[1]) < 1e-4
+
+
+@BACKENDS
+@pytest.mark.parametrize(("dtype", "split"), [(torch.float32, False), (torch.bfloat16, True)])
+def test_kept_rows_are_copied_in_fp32_and_never_out_of_bounds(backend, dtype, split, monkeypatch):
+    monkeypatch.setenv("LRS_BACKEND", backend)
+    site, source = Site(default_network(150, 8, 16), DEVICE, 20, kept_rows=3), states(20, 150, dtype).to(DEVICE)
+    hidden, residual = source.clone(), states(20, 150, dtype, seed=1).to(DEVICE) if split else None
+    guarded = torch.full((5, 150), 7.0, device=DEVICE)
+    site.kept, expected = guarded[1:4], guarded.clone()
+    for row, index in {0: 2, 2: -1, 3: 3, 4: torch.nan, 5: 1e30, 19: 0}.items():
+        site.settings[row, :2] = torch.tensor([KEEP, index])
+    site.settings[1] = torch.tensor(Settings(step_size=0.3).row())
+    site.results.fill_(7)
+
+    torch.ops.lrs.step(hidden, residual, site.key)
+
+    expected[[3, 1]] = (source.float() + residual if split else source)[[0, 19]]
+    assert torch.equal(guarded, expected)
+    assert (hidden != source).any(1).tolist() == site.results.any(1).tolist() == [row == 1 for row in range(20)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
