@@ -22,7 +22,7 @@ def load(name: str) -> tuple[GradingFunction, str]:
         if location.endswith(".py"):
             function, file = runpy.run_path(location)[attribute], location
         else:
-            function, file = pkgutil.resolve_name(name), getattr(pkgutil.resolve_name(location), "__file__", None)
+            function, file = pkgutil.resolve_name(name), getattr(pkgutil.resolve_name(location), "__file__", "")
         # The file may only import the function, so its own code counts too.
         return function, _identity(attribute, (Path(file).read_bytes() if file else b"") + _code(function).encode())
     except Exception as error:  # the user's code may raise anything

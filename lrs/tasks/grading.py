@@ -1,13 +1,12 @@
 """Whether a response gives the gold answer."""
 
 import re
-from fractions import Fraction
 from numbers import Real
 from typing import NamedTuple
 
 from lrs.errors import LRSError
-from lrs.tasks import answers, custom
-from lrs.tasks.symbolic import verifier
+from lrs.tasks import comparison, custom, votes
+from lrs.tasks.reasoning import final_part
 
 OUTCOMES = ("correct", "wrong", "truncated", "timeout")
 
@@ -28,46 +27,12 @@ class Grade(NamedTuple):
         return cls("correct" if credit >= 0.5 else "wrong", extracted, float(credit))
 
 
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split()).strip(" .*$")
-
-
-def _grade_maths(text: str, gold: str) -> Grade:
-    gold_value = answers.as_number(gold)
-    found = text if text == gold else answers.maths_answer(text, numeric=gold_value is not None)
-    if not found or found == gold:
-        return Grade.of(bool(found), found)
-    if gold_value is not None and (value := answers.as_number(found)) is not None:
-        # Six decimals, as in math-verify, but never a large share of a small answer.
-        return Grade.of(abs(value - gold_value) <= min(Fraction(1, 10**6), abs(gold_value) / 10**4), found)
-    if gold_value is not None:
-        gold = f"\\frac{{{gold_value.numerator}}}{{{gold_value.denominator}}}" if "/" in gold else _digits(gold_value)
-    equal = verifier.equal(gold.strip("$"), found.strip("$"))
-    return Grade("timeout", found) if equal is None else Grade.of(equal, found)
-
-
-def _digits(value: Fraction) -> str:
-    return str(value.numerator if value.denominator == 1 else float(value))
-
-
-def _grade_choice(text: str, gold: str) -> Grade:
-    letter = answers.as_letter(gold if len(gold) > 3 else gold.upper())
-    if letter is None:
-        raise LRSError(f"the choice grader needs gold letters from A to J; got {gold!r:.40}")
-    found = answers.choice_answer(text)
-    return Grade.of(found == letter, found)
-
-
-def _grade_exact(text: str, gold: str) -> Grade:
-    found = answers.exact_answer(text)
-    return Grade.of(_plain(found) == _plain(gold), found)
-
-
-def _grade_by_gold(text: str, gold: str) -> Grade:
-    return (_grade_choice if answers.as_letter(gold) else _grade_maths)(text, gold)
-
-
-BUILT_IN = {"auto": _grade_by_gold, "math": _grade_maths, "choice": _grade_choice, "exact": _grade_exact}
+BUILT_IN = {
+    "auto": comparison.by_type,
+    "math": comparison.by_value,
+    "choice": comparison.by_choice,
+    "exact": comparison.by_exact_text,
+}
 
 
 class Grader:
@@ -94,19 +59,22 @@ class Grader:
 
     def stated_answer(self, response: str, question: str) -> str | None:
         """The final answer, found without the gold, for a vote. The user's own function votes as `exact` does."""
-        text, grade = answers.after_reasoning(response), self._built_in
+        if not (text := final_part(response)):
+            return None
         has_options = re.search(r"^\(?A[).] .*\n+\(?B[).] ", question, re.MULTILINE)
-        if grade is _grade_choice or (grade is _grade_by_gold and has_options):
-            return answers.choice_answer(text)
-        if grade in (_grade_maths, _grade_by_gold):
-            return answers.final_maths(text)
-        return _plain(answers.exact_answer(text)) or None
+        if self.name == "choice" or (self.name == "auto" and has_options):
+            return comparison.stated_letter(text)
+        if self.name in ("auto", "math"):
+            return votes.stated_value(text, question)
+        return comparison.plain(comparison.stated_text(text)) or None
 
-    def __call__(self, response: str, answer: str, truncated: bool = False) -> Grade:
-        if truncated:
+    def __call__(self, response: str, answer: str | float, truncated: bool = False) -> Grade:
+        if truncated or (text := final_part(response)) is None:
             return Grade("truncated")
+        answer = str(answer)
         if self._built_in:
-            return self._built_in(answers.after_reasoning(response), answer.strip())
+            is_equal, extracted = self._built_in(text, answer.replace("\u2212", "-").strip())
+            return Grade("timeout", extracted) if is_equal is None else Grade.of(is_equal, extracted)
         assert self._function
         try:
             credit = self._function(response, answer)

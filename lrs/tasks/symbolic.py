@@ -11,6 +11,7 @@ import logging
 import subprocess
 import sys
 import threading
+from typing import Any
 
 from lrs.errors import LRSError
 
@@ -59,6 +60,25 @@ class Verifier:
         self._process = None
 
 
+def _sizes(parsed: Any) -> list[Any]:
+    """The size of each value in an answer. A formula is sized at one arbitrary point."""
+    import sympy
+
+    if isinstance(parsed, sympy.Eq):
+        return _sizes(parsed.rhs) if parsed.lhs.is_Symbol and not parsed.rhs.free_symbols else []
+    if isinstance(parsed, sympy.Tuple | sympy.FiniteSet | sympy.Interval | sympy.Union | sympy.MatrixBase):
+        parts = list(parsed) if isinstance(parsed, sympy.MatrixBase) else parsed.args
+        return [size for part in parts for size in _sizes(part)]
+    if not isinstance(parsed, sympy.Expr):
+        return []
+    with contextlib.suppress(TypeError, ValueError, ArithmeticError):
+        size = abs(parsed.subs(dict.fromkeys(parsed.free_symbols, sympy.Rational(13, 7))).evalf(30))
+        if size.is_Number and size.is_finite:
+            # With no digit known, it is what remains of terms that cancel.
+            return [0 if size.is_Float and size._prec < 10 else size]
+    return []
+
+
 def serve() -> None:
     from math_verify import parse, verify
 
@@ -70,7 +90,13 @@ def serve() -> None:
 
     def equal(gold: str, answer: str) -> bool:
         parsed = [parse(f"\\boxed{{{text}}}", parsing_timeout=None) for text in (gold, answer)]
-        return verify(*parsed, timeout_seconds=None)
+        if not verify(*parsed, timeout_seconds=None):
+            return False
+        # math-verify rounds, so to it all small numbers are equal. A percent sign may be a unit, and changes the size.
+        ours, theirs = (sorted(_sizes(found[0])) for found in parsed)
+        if len(ours) != len(theirs) or "%" in gold + answer:
+            return True
+        return all(abs(a - b) <= max(a, b) / 10**4 for a, b in zip(ours, theirs, strict=True))
 
     print(equal("x + 1", "1 + x"), flush=True)  # the first parse is slow, and must not count against the limit
     for line in sys.stdin:

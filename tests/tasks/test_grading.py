@@ -1,13 +1,15 @@
+import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lrs.errors import LRSError
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import read_problems
+from tests.tasks.cases import CASES
 
 grade = Grader()
 PROBLEM_SETS = [
@@ -29,7 +31,6 @@ PROBLEM_SETS = [
         (r"\boxed{7} and then \boxed{8", "7", True),
         (r"<think>\boxed{3}</think> It is 4.", "4", True),
         (r"\boxed{3}</think> It is 4.", "3", False),
-        (r"<think>it must be \boxed{3}", "3", False),
         (r"\boxed{3}", "3, 4", False),
         (r"\boxed{4, 3}", "3, 4", True),
         (r"\boxed{3, 4}", "4", False),
@@ -66,6 +67,59 @@ def test_final_answer_is_found_and_compared(response, gold, is_right):
     assert grade(response, gold).outcome == ("correct" if is_right else "wrong")
 
 
+@pytest.mark.parametrize(("response", "right", "wrong"), CASES)
+def test_a_response_equals_only_the_one_answer_that_it_commits_to(response, right, wrong):
+    outcomes = {gold: grade(response, gold).outcome for gold in right + wrong}
+    assert outcomes == dict.fromkeys(right, "correct") | dict.fromkeys(wrong, "wrong")
+
+
+@pytest.mark.parametrize(
+    ("opening", "closing"),
+    [
+        ("<think>", "</think>"),
+        ("[THINK]", "[/THINK]"),
+        ("<|channel>thought\n", "<channel|>"),
+        ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant<|channel|>final<|message|>"),
+        ("analysis", "assistantfinal"),
+    ],
+)
+def test_reasoning_is_never_graded_and_is_truncated_if_it_never_ends(opening, closing):
+    reasoning = opening + r"Perhaps \boxed{3}"
+    assert grade(f"{reasoning}{closing}Paris<|return|>", "Paris").correct
+    assert grade(f"{reasoning}{closing}No idea.", "3").outcome == "wrong"
+    assert grade(reasoning, "3").outcome == Grader(lambda *_: True)(reasoning, "3").outcome == "truncated"
+    assert grade.stated_answer(reasoning, "") is None
+
+
+@pytest.mark.parametrize(
+    ("response", "question", "vote"),
+    [
+        ("Paris, home to 2 million", "", "Paris"),
+        ("The capital is Paris, home to 2 million people.", "", "Paris"),
+        ("Answer: Apollo 11", "", "Apollo 11"),
+        ("Answer: blue, like 2 of the others", "", "blue"),
+        ("Therefore, Tom has 2 million.", "", "2000000"),
+        ("Monday, he had 5.", "How many had he?", "5"),
+        ("Answer: 3 1/2", "", "3.5"),
+        ("Answer: 6 or 7", "", None),
+        (r"x is \boxed{2} and y is \boxed{3}", "", "2, 3"),
+        ("The answer is $(1, 2)$.", "", "(1, 2)"),
+        ("Answer: I cannot tell", "Which?\n(A) 1\n(B) 2", None),
+    ],
+)
+def test_a_vote_is_for_the_committed_answer(response, question, vote):
+    assert grade.stated_answer(response, question) == vote
+
+
+def test_a_gold_may_be_a_python_number():
+    assert grade("It is 8.", 8).correct and grade("It is 0.000000002.", 2e-9).correct
+
+
+@pytest.mark.parametrize("unit", ["1 ", "(", r"\boxed{", "<answer>", "answer is ", "$", "(A) ", " ", "1"])
+def test_a_response_that_loops_does_not_hide_its_last_answer(unit):
+    assert grade(unit * 20_000 + "\n<answer>7</answer>", "7").correct
+
+
 def test_a_worker_thread_grades_as_the_main_thread_does():
     cases = [(r"\boxed{2}", "2"), (r"\boxed{\sqrt{4}}", "2"), (r"\boxed{\sqrt{5}}", "2")]
     with ThreadPoolExecutor(3) as pool:
@@ -87,6 +141,37 @@ def test_a_cut_off_answer_is_counted_apart():
 def test_a_number_matches_itself_and_not_its_neighbour(number, form):
     assert grade(form.format(number), str(number)).correct
     assert not grade(form.format(number + 1), str(number)).correct
+
+
+@st.composite
+def spellings(draw, thousandths):
+    """Of `thousandths` / 1000."""
+    sign = draw(st.sampled_from(["-", "\u2212"])) if thousandths < 0 else ""
+    whole, rest = divmod(size := abs(thousandths), 1000)
+    separator = draw(st.sampled_from(["", ",", " ", r"\,", "{,}", r",\!", "\u00a0", "\u202f", "'"]))
+    forms = [
+        f"{whole:,}".replace(",", separator) + (f".{rest:03}" if rest else ""),
+        f"{size}/1000",
+        rf"\dfrac{{{size}}}{{1000}}",
+        f"{size}e-3",
+        rf"{size} \times 10^{{-3}}",
+        f"{size // 10**6}.{size % 10**6:06} thousand",
+        *([f"{whole} {rest}/1000", rf"{whole}\frac{{{rest}}}{{1000}}"] if rest else []),
+    ]
+    return sign + draw(st.sampled_from(["", "$", r"\$"])) + draw(st.sampled_from(forms))
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.data(),
+    st.integers(-(10**10), 10**10),
+    st.sampled_from(["So it is {} apples.", r"\boxed{{{}}}", "Answer: **{}**", "<answer>{}</answer> in 2 steps"]),
+)
+def test_every_spelling_of_a_number_equals_every_other_and_casts_the_same_vote(data, value, form):
+    response, gold = form.format(data.draw(spellings(value))), data.draw(spellings(value))
+    assert grade(response, gold).correct
+    assert not grade(response, data.draw(spellings(value + 1))).correct
+    assert grade.stated_answer(response, "") == grade.stated_answer(gold, "")
 
 
 def test_exact_match_and_the_users_own_function(tmp_path):
@@ -119,6 +204,14 @@ def test_public_sets_read_with_no_flags_and_each_gold_answer_grades_itself(data,
     assert len(problems) == len(path.read_bytes().splitlines())
     for form in ("{}", r"So we get \boxed{{{}}}.", "The answer is ${}$."):
         assert [p.answer for p in problems if not grade(form.format(p.answer), p.answer).correct] == []
+
+
+def test_each_of_math500s_solutions_gives_its_answer_and_not_the_next_problems(data):
+    problems = read_problems(data / "math500/math500.jsonl")
+    assert [p.answer for p in problems if not grade(p.solution, p.answer).correct] == []
+    pairs = [(p, other) for p, other in itertools.pairwise(problems) if p.answer != other.answer]
+    equal = [(p.answer, other.answer) for p, other in pairs if grade(p.solution, other.answer).correct]
+    assert equal == [("5", "x=5")]
 
 
 def test_grader_agrees_with_gsm8ks_published_labels(data):
