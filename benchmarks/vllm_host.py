@@ -37,8 +37,8 @@ print(time.perf_counter() - started)
 
 
 def time_step(count: int, history: int) -> None:
-    choice = Choice(0, Served("default", "", "", 0, Settings(), Scorer()), Settings(), False)
-    rows, slots = Rows([Site(default_network(64), torch.device("cpu"), count)], count), np.arange(count)
+    choice = Choice(0, Served("default", "", "", 0, Settings(), Scorer(), False), Settings(), False)
+    rows, slots = Rows([Site(default_network(64), torch.device("cpu"), count)], [None], count), np.arange(count)
     for slot in range(count):
         rows.admit(slot, choice, 10, ())
     ids = [f"chatcmpl-{index:032x}" for index in range(count)]

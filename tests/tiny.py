@@ -9,9 +9,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import lrs
 from lrs.core.bundle import Bundle, ModelInfo
+from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.synthetic import default_network
 from lrs.core.trace import Scorer
+from lrs.engines.hf.states import layer_states
 
 HIDDEN, LAYERS, EOS = 64, 4, 1
 VOCABULARY = ["<pad>", "<eos>", *string.ascii_letters, *string.digits, *string.punctuation, " ", "\n"]
@@ -56,13 +58,22 @@ def bundle(model, layer=1, seed=0):
     """Strong enough to change the text, with a gate that fires for some tokens on each of its two tests."""
     network = default_network(HIDDEN, 24, 32, seed)
     network = replace(network, sae=replace(network.sae, unit_norm=True, input_scale=8.0))
-    settings = Settings(step_size=0.6, steps=2, reward_threshold=0, confidence_threshold=0)
+    settings = Settings(step_size=0.6, steps=2, reward_threshold=0, confidence_threshold=0, scope="all")
     scored = Bundle(ModelInfo.of(model.config), layer, network, settings, Scorer(0.8, 0.3, 0.1))
     ids = torch.arange(2, 90)
     with torch.no_grad():
         confidence = model(ids[None]).logits[0].softmax(-1).amax(-1).quantile(0.3).item()
     reward = lrs.score(model, scored, ids, 1).reward.quantile(0.3).item()
     return replace(scored, settings=replace(settings, reward_threshold=reward, confidence_threshold=confidence))
+
+
+def gated(model, bundle):
+    """The bundle behind a random scope gate, which lets in about half of all prompts."""
+    generator = torch.Generator().manual_seed(0)
+    weight, head = torch.randn(8, HIDDEN, generator=generator), torch.randn(8, generator=generator)
+    (states,) = layer_states(model, bundle.layer, [prompt(64, 999)])
+    gate = ScopeGate(weight, torch.zeros(8), head, ((states.cpu() @ weight.T).relu() @ head).quantile(0.5))
+    return replace(bundle, scope_gate=gate).with_settings(scope="auto")
 
 
 def prompt(length, seed=0):

@@ -15,6 +15,7 @@ from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.files import write_file
 
+STEP_SETTINGS = ("step_size", "steps", "reward_threshold", "confidence_threshold", "scope")
 Parser = argparse.ArgumentParser
 Arguments = argparse.Namespace
 
@@ -39,8 +40,9 @@ def add_options(parser: Parser, kind: type, only: Sequence[str] = ()) -> None:
             group.add_argument("--" + field.name.replace("_", "-"), help=helps[field.name] + shown, **how)
 
 
-def given(arguments: Arguments, kind: Any) -> dict[str, Any]:
-    return {f.name: value for f in fields(kind) if (value := getattr(arguments, f.name, None)) is not None}
+def given(arguments: Arguments, kind: Any, only: Sequence[str] = ()) -> dict[str, Any]:
+    names = only or [field.name for field in fields(kind)]
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
 def read_options[Options](arguments: Arguments, defaults: Options) -> Options:
@@ -81,7 +83,7 @@ def problems_of(arguments: Arguments, need_answers: bool = True) -> Any:
 
 
 def bundle_of(arguments: Arguments) -> Any:
-    """The bundle with the settings that were given, and the name of the model to run."""
+    """The bundle, with the settings that were given as its defaults, and the name of the model to run."""
     from lrs.core.bundle_files import load
 
     bundle = load(arguments.bundle).with_settings(**given(arguments, Settings))

@@ -27,13 +27,16 @@ def generate(arguments: Arguments) -> Output:
     """Answer a prompt with steering."""
     sampling, options = flags.read_options(arguments, Sampling()), flags.read_options(arguments, EngineOptions())
     bundle, model = flags.bundle_of(arguments)
+    settings = bundle.settings_for(flags.given(arguments, Settings))
     chat = flags.read_options(arguments, bundle.prompt).chat(arguments.prompt)
     with closing(options.open(model, bundle)) as engine:
-        ((completion,),) = engine.generate([chat], sampling, bundle.settings)
+        ((completion,),) = engine.generate([chat], sampling, settings)
     result = completion.steering
     steered, scored = result.get("steered_tokens", 0), result.get("scored_tokens", 0)
     facts = f"score {flags.figure(result.get('score'), '.2f')}, steered {steered} of {scored} tokens"
     facts += f" ({steered / max(scored, 1):.0%})"
+    if result.get("in_scope") is False:
+        facts = "out of scope: the model's own answer, with no score (--scope all skips this check)"
     if completion.truncated:
         facts += ", ended by --stop-below" if result.get("dropped") else ", cut off at --max-tokens"
     return Output(
@@ -45,7 +48,7 @@ def configure_view(parser: Parser) -> None:
     parser.add_argument("prompt")
     parser.add_argument("--out", default="trace.html", metavar="FILE", help="the page (default: trace.html)")
     flags.add_bundle(parser)
-    flags.add_options(parser, Settings, ("step_size", "steps", "reward_threshold", "confidence_threshold"))
+    flags.add_options(parser, Settings, flags.STEP_SETTINGS)
     flags.add_options(parser, Sampling, ("max_tokens",))
     flags.add_options(parser, EngineOptions, ("device", "dtype"))
 

@@ -8,6 +8,7 @@ from typing import Any
 from lrs.cli import flags
 from lrs.cli.flags import Arguments, Output, Parser
 from lrs.core.prompt import PromptStyle
+from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
@@ -27,6 +28,7 @@ def _respondent(arguments: Arguments, steer: bool) -> Any:
     from lrs.metacognition.respondent import Respondent
 
     options = flags.given(arguments, Sampling) | flags.given(arguments, EngineOptions)
+    options |= flags.given(arguments, Settings, ["scope"])
     respondent = Respondent(arguments.bundle, arguments.model, steer=steer, out=arguments.out, **options)
     respondent.prompt = flags.read_options(arguments, respondent.prompt)
     return respondent
@@ -76,6 +78,7 @@ def configure_solve(parser: Parser) -> None:
     parser.add_argument("--abstain-below", type=float, default=0.0, metavar="P", help="the least confidence to answer")
     parser.add_argument("--compare", action="store_true", help="accuracy and tokens beside greedy and other votes")
     parser.add_argument("--steer", action="store_true", help="steer the attempts")
+    flags.add_options(parser, Settings, ["scope"])
     _add_respondent(parser)
 
 
@@ -117,7 +120,8 @@ def solve(arguments: Arguments) -> Output:
 def _outcome(row: dict[str, Any]) -> str:
     answer = "abstained" if row["answer"] is None else f"answer {row['answer']}"
     cost = f"{row['tokens']} tokens in {row['attempts']} attempt{'s' * (row['attempts'] > 1)}"
-    return f"{answer}, confidence {flags.figure(row['confidence'], '.2f')}, {cost}"
+    trust = f"confidence {flags.figure(row['confidence'], '.2f')}" if row["in_scope"] else "out of scope, so no reward"
+    return f"{answer}, {trust}, {cost}"
 
 
 def _compare(arguments: Arguments) -> Output:

@@ -61,6 +61,11 @@ def saved(bundle: Any, out: Path) -> Output | None:
             f"validation AUROC {flags.figure(figures['auroc'])} on {figures['traces']} traces "
             f"(shortness alone: {flags.figure(figures['auroc_of_shortness'])})"
         )
+    if errors := figures.get("scope"):
+        lines.append(
+            f"scope gate: keeps out {errors['problems_kept_out']:.1%} of held-out problems, "
+            f"and lets in {errors['others_let_in']:.1%} of other requests"
+        )
     data = {"bundle": str(out), "layer": bundle.layer, "settings": vars(bundle.settings), "validation": figures}
     return Output(data, "\n".join([*lines, f"steering: {bundle.verdict()}"]))
 

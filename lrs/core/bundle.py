@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lrs.core.network import Network
 from lrs.core.prompt import PromptStyle
+from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError, LRSWarning
 
 GAIN, NO_GAIN, HARM = "gain shown", "no gain shown", "harmful"
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logging.getLogger("lrs").warning(message)  # the lowest level that shows by default
 
 
 @dataclass(frozen=True)
@@ -58,10 +67,13 @@ class Bundle:
     voting: dict[str, Any] = field(default_factory=dict, repr=False)
     """the thresholds of `lrs solve`, for attempts made in mode score or steer"""
     name: str = "unsaved"
+    scope_gate: ScopeGate | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.model.check_layer(self.layer)
         self.network.check(self.model.hidden_size)
+        if self.scope_gate:
+            self.scope_gate.check(self.model.hidden_size)
 
     @property
     def steering(self) -> dict[str, Any]:
@@ -69,13 +81,35 @@ class Bundle:
         return self.validation.get("steering", {})
 
     def verdict(self) -> str:
-        if not (found := self.steering):
-            return "not tuned, so no gain shown"
-        figures = f"{100 * found['gain']:+.1f} points on {found['problems']} validation problems, p = {found['p']:.2g}"
-        return f"{found['verdict']} ({figures}); its default mode is {self.settings.mode}"
+        said = "not tuned, so no gain shown"
+        if found := self.steering:
+            gain, reason = f"{100 * found['gain']:+.1f} points", found.get("reason")
+            said = f"{found['verdict']} ({gain} on {found['problems']} validation problems, p = {found['p']:.2g})"
+            said += f": {reason}" if reason else ""
+        if self.settings.resolved({}, bool(self.scope_gate)) != self.settings:
+            return f'{said}. It has no scope gate, so it will not steer until you run lrs tune or set scope="all"'
+        return f"{said}; its default mode is {self.settings.mode}"
+
+    def announce(self) -> None:
+        """Nobody should steer, or think that they do, without knowing the verdict."""
+        _say_once(f"lrs: bundle {self.name!r}: {self.verdict()}")
 
     def with_settings(self, **changes: Any) -> Bundle:
         return replace(self, settings=self.settings.updated(changes))
+
+    def settings_for(self, changes: Mapping[str, Any]) -> Settings:
+        """What a request with these settings runs with."""
+        settings = self.settings.resolved(changes, bool(self.scope_gate))
+        if settings != self.settings.updated(changes):
+            self.announce()
+        return settings
+
+    def on_trial(self) -> Bundle:
+        """Set to steer, for a comparison with base: through its scope gate if it has one."""
+        return self.with_settings(mode="steer", scope=self.settings.scope if self.scope_gate else "all")
+
+    def gate_for(self, settings: Settings) -> ScopeGate | None:
+        return self.scope_gate if settings.asks_gate else None
 
     def check_model(self, model: ModelInfo) -> None:
         if not self.model.has_shape_of(model):

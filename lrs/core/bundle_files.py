@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
-import logging
 import os
 import re
 from dataclasses import asdict, replace
@@ -23,12 +21,13 @@ from lrs.core.network import Network
 from lrs.core.prompt import PromptStyle
 from lrs.core.reward import Dense, RewardModel
 from lrs.core.sae import SAE
+from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError
 from lrs.files import write_folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, WEIGHTS, CARD = "config.json", "weights.safetensors", "README.md"
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the shipped bundles inside the package; a checkout holds them beside it.
@@ -73,19 +72,13 @@ def load(name: str | os.PathLike[str] | Bundle) -> Bundle:
         if hashlib.sha256(weights).hexdigest() != config["weights_sha256"]:
             raise LRSError(f"it is damaged: {WEIGHTS} does not match its checksum. Copy or download it again")
         bundle = replace(_assemble(config, safetensors.torch.load(weights)), name=str(name))
-        _announce(f"lrs: bundle {bundle.name!r}: {bundle.verdict()}")
+        bundle.announce()
         return bundle
     except LRSError as error:
         raise LRSError(f"cannot open bundle {str(name)!r}: {error}") from None
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise LRSError(f"cannot open bundle {str(name)!r}: it is damaged or is not a bundle ({cause})") from None
-
-
-@functools.cache
-def _announce(message: str) -> None:
-    """Once a process, and at a level that shows by default: nobody should steer without knowing the verdict."""
-    logging.getLogger("lrs").warning(message)
 
 
 def checksum(name: str) -> str:
@@ -119,6 +112,7 @@ def _assemble(config: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
         validation=config["validation"],
         seen_problems=frozenset(tensors["seen_problems"].tolist()),
         voting=dict(config["voting"]),
+        scope_gate=ScopeGate(**gate) if (gate := under("scope")) else None,
     )
 
 
@@ -135,6 +129,8 @@ def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
     check_destination(Path(folder))
     network = bundle.network
     tensors = network.tensors() | {"seen_problems": torch.tensor(sorted(bundle.seen_problems), dtype=torch.int64)}
+    if bundle.scope_gate:
+        tensors |= {f"scope.{name}": tensor for name, tensor in vars(bundle.scope_gate).items()}
     weights = safetensors.torch.save(
         {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     )

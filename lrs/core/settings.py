@@ -11,6 +11,7 @@ from typing import Any
 from lrs.errors import LRSError
 
 MODES = ("off", "score", "steer")
+CHOICES = {"mode": MODES, "scope": ("auto", "all")}
 LIMITS = {
     "step_size": (Real, 0, 4),
     "steps": (Integral, 1, 8),
@@ -22,9 +23,9 @@ LIMITS = {
 
 def check_setting(name: str, value: Any, label: str) -> None:
     """Refuse a bad value, calling the setting `label` as the user did."""
-    if name == "mode":
-        if not isinstance(value, str) or value not in MODES:
-            raise LRSError(f"{label} must be one of {', '.join(MODES)}; got {value!r:.60}")
+    if name in CHOICES:
+        if not isinstance(value, str) or value not in CHOICES[name]:
+            raise LRSError(f"{label} must be one of {', '.join(CHOICES[name])}; got {value!r:.60}")
         return
     kind, low, high = LIMITS[name]
     if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
@@ -48,6 +49,8 @@ class Settings:
     """steer tokens that were sampled with a lower top probability"""
     stop_below: float = 0.0
     """end a sequence once its score so far is lower; 0 never does"""
+    scope: str = "auto"
+    """auto leaves alone any request that is unlike the bundle's own problems; all skips that check"""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -64,10 +67,29 @@ class Settings:
                 known = ", ".join(prefix + name for name in names)
                 raise LRSError(f"unknown setting {label!r:.60}; the settings are {known}")
             check_setting(name, value, label)
+        named = {label.removeprefix(prefix): value for label, value in changes.items()}
+        if named.get("mode") == "off":  # a default threshold must not stand in the way of opting out
+            named.setdefault("stop_below", 0.0)
         try:
-            return replace(self, **{label.removeprefix(prefix): value for label, value in changes.items()})
+            return replace(self, **named)
         except LRSError as error:  # settings that are each fine, but not together
             raise LRSError(f"{prefix}{error}") from None
+
+    def resolved(self, changes: Mapping[str, Any], has_gate: bool, prefix: str = "") -> Settings:
+        """What a request runs with. Without a scope gate, a bundle steers only if told that all is in scope."""
+        settings = self.updated(changes, prefix) if changes else self
+        if has_gate or settings.scope == "all" or settings.mode != "steer":
+            return settings
+        if f"{prefix}mode" in changes:
+            raise LRSError(
+                "this bundle has no scope gate, so it would steer unrelated requests too. Give it one with "
+                f'lrs tune --bundle BUNDLE --problems FILE, or steer everything with {prefix}scope="all"'
+            )
+        return replace(settings, mode="score")
+
+    @property
+    def asks_gate(self) -> bool:
+        return self.mode != "off" and self.scope == "auto"
 
     def row(self) -> tuple[float, float, float, float, float]:
         """These settings as one row of the step's settings buffer. A row of zeros is off."""

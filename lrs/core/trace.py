@@ -76,6 +76,12 @@ class Trace:
     scorer: Scorer = field(default_factory=Scorer, repr=False)
     dropped: bool = False
     """ended by `stop_below`"""
+    in_scope: bool | None = True
+    """False if the scope gate left it alone, with stock text and no rewards; None in mode off, which does not ask"""
+
+    def __post_init__(self) -> None:
+        if self.mode == "off":
+            self.in_scope = None
 
     @property
     def score(self) -> float | None:
@@ -85,6 +91,7 @@ class Trace:
     def summary(self, per_token: bool = False) -> dict[str, Any]:
         summary = {
             "mode": self.mode,
+            "in_scope": self.in_scope,
             "score": self.score,
             "scored_tokens": len(self.reward),
             "steered_tokens": sum(self.steered),

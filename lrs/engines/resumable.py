@@ -43,7 +43,8 @@ class ResumableEngine(LazyEngine):
 
     def _chunk(self, chats: list[Chat], sampling: Sampling, steering: Settings | None) -> list[list[Completion]]:
         bundle = self.bundle if steering else None
-        weights = bundle and [bundle.network.digest(), bundle.layer, asdict(bundle.scorer)]
+        gate = bundle and steering and bundle.gate_for(steering)
+        weights = bundle and [bundle.network.digest(), bundle.layer, asdict(bundle.scorer), gate and gate.digest()]
         job = [asdict(self.options), self.model, weights, [asdict(chat) for chat in chats], asdict(sampling)]
         path = self.folder and self.folder / f"{digest([*job, steering and asdict(steering)])}.json"
         if path and path.exists():

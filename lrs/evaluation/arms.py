@@ -1,5 +1,6 @@
 """The ways of answering that an evaluation compares, and running one of them."""
 
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -15,10 +16,12 @@ from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Completion, Sampling
 from lrs.engines.resumable import ResumableEngine
 from lrs.errors import LRSError
+from lrs.evaluation.verdict import Tried
 from lrs.tasks.grading import Grade, Grader
 from lrs.tasks.problems import Problem
 
 STEP_BY_STEP = "Think step by step, and end with the final answer."
+LOOP_LETTERS = 40
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,12 @@ def standard_arm(name: str, bundle: Bundle, seed: int, examples: Sequence[Proble
     return arms[name]()
 
 
+def is_looping(completion: Completion) -> bool:
+    """Cut off while saying, digits aside, what it has said twice before."""
+    text = re.sub(r"\d", "0", completion.text)
+    return completion.truncated and bool(text) and text.count(text[-LOOP_LETTERS:]) > 2
+
+
 @dataclass
 class Answers:
     """One arm's answers: a row per problem, a column per sample."""
@@ -67,6 +76,11 @@ class Answers:
 
     def where(self, outcome: str) -> NDArray[np.bool_]:
         return np.array([[grade.outcome == outcome for grade in row] for row in self.grades])
+
+    def tried(self) -> Tried:
+        looped = [list(map(is_looping, row)) for row in self.completions]
+        in_scope = [[bool(completion.steering.get("in_scope")) for completion in row] for row in self.completions]
+        return Tried(self.where("correct"), self.where("truncated"), np.array(looped), np.array(in_scope))
 
 
 @dataclass(frozen=True)
@@ -80,12 +94,15 @@ class Runner:
     folder: Path | None = None
     """keeps the answers, so that a rerun resumes"""
 
-    def run(self, name: str, arm: Arm, problems: Sequence[Problem]) -> Answers:
+    def answer(self, name: str, arm: Arm, requests: Sequence[str]) -> list[list[Completion]]:
         if arm.bundle and self.engine.kind == "server":
             raise LRSError("each arm needs its own bundle, which a server cannot load: use --engine hf or vllm")
-        chats = [arm.prompt.chat(problem.text, arm.examples) for problem in problems]
+        chats = [arm.prompt.chat(request, arm.examples) for request in requests]
         with closing(ResumableEngine(self.engine, self.model, arm.bundle, self.folder, name)) as engine:
-            completions = engine.generate(chats, self.sampling, arm.bundle.settings if arm.bundle else None)
+            return engine.generate(chats, self.sampling, arm.bundle.settings if arm.bundle else None)
+
+    def run(self, name: str, arm: Arm, problems: Sequence[Problem]) -> Answers:
+        completions = self.answer(name, arm, [problem.text for problem in problems])
         grades = [
             [self.grader(completion.text, problem.answer, completion.truncated) for completion in row]
             for problem, row in zip(problems, completions, strict=True)

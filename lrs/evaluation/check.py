@@ -16,7 +16,7 @@ from lrs.engines.protocol import Completion, Sampling
 ROWS = 33
 # Of the correction. In 16 bits, most of it is the rounding of the state itself.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.05, torch.float16: 0.05}
-PROBE = Settings(step_size=2, reward_threshold=1)
+PROBE = Settings(step_size=2, reward_threshold=1, scope="all")
 QUESTIONS = [f"A shelf holds {7 + count} jars. How many jars do {3 + count} shelves hold?" for count in range(16)]
 
 
@@ -54,7 +54,7 @@ def check_server(url: str, tokens: int) -> dict[str, Any]:
             return [engine.generate([chat], Sampling(max_tokens=12), settings)[0][0] for chat in chats[:3]]
 
         steered = alone(PROBE)  # first, so that the others find the prompts cached alike
-        off, scored = alone(Settings(mode="off")), alone(Settings(mode="score"))
+        off, scored = alone(Settings(mode="off")), alone(Settings(mode="score", scope="all"))
         findings = {
             "score_mode_is_stock": [c.text for c in scored] == [c.text for c in off],
             "tokens_are_scored": all(c.steering["scored_tokens"] == c.tokens - 1 for c in scored + steered),
@@ -64,6 +64,6 @@ def check_server(url: str, tokens: int) -> dict[str, Any]:
         for mode in ("off", *MODES):  # the first run only fills the prefix cache
             started = time.perf_counter()
             # Step size 0 does all the work of steering, on the same text as the other modes.
-            groups = engine.generate(chats, Sampling(max_tokens=tokens), Settings(mode=mode, step_size=0))
+            groups = engine.generate(chats, Sampling(max_tokens=tokens), Settings(mode, step_size=0, scope="all"))
             speeds[mode] = sum(group[0].tokens for group in groups) / (time.perf_counter() - started)
     return {"passed": all(findings.values()), **findings, "tokens_per_second": speeds}

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from lrs.errors import LRSError
 from lrs.evaluation.arms import Answers, Arm, Runner
 from lrs.evaluation.ranking import Signals, ranking
 from lrs.evaluation.statistics import accuracy_interval, paired, pass_at_k
+from lrs.evaluation.verdict import where_both_finished
 from lrs.tasks.problems import Problem, problem_key
 
 
@@ -29,31 +31,32 @@ def unseen(
 
 
 def describe(answers: Answers, base: Answers | None) -> dict[str, Any]:
-    right = answers.where("correct")
+    tried = answers.tried()
+    right = tried.right
     completions = [completion for row in answers.completions for completion in row]
     scored = sum(completion.steering.get("scored_tokens", 0) for completion in completions)
     figures: dict[str, Any] = {
         "accuracy": float(right.mean()),
         "accuracy_ci95": accuracy_interval(right),
         "tokens": float(np.mean([completion.tokens for completion in completions])),
-        "truncated": int(answers.where("truncated").sum()),
+        "truncated": int(tried.truncated.sum()),
+        "looped": int(tried.looped.sum()),
         "timeouts": int(answers.where("timeout").sum()),
         "steered_share": sum(c.steering.get("steered_tokens", 0) for c in completions) / max(scored, 1),
     }
     if (samples := right.shape[1]) > 1:
         sizes = sorted({2**power for power in range(samples.bit_length())} | {samples})
         figures["pass_at_k"] = {str(k): pass_at_k(right, k) for k in sizes}
-    if scored:
-        signals = [
-            [Signals.of(c.steering["score"], c.confidence, c.tokens) for c in row] for row in answers.completions
-        ]
-        figures["auroc"] = ranking(right, signals)
+    if completions[0].steering:
+        figures["in_scope_share"] = float(tried.in_scope.mean())
+    if scored and any(admitted := list(map(all, tried.in_scope))):
+        rows = compress(answers.completions, admitted)
+        signals = [[Signals.of(c.steering["score"], c.confidence, c.tokens) for c in row] for row in rows]
+        figures["auroc"] = ranking(right[admitted], signals)
     if base is not None:
         figures |= paired(base.where("correct"), right)._asdict()
-        finished = ~(answers.where("truncated") | base.where("truncated")).any(axis=1)
-        if finished.any():
-            among = paired(base.where("correct")[finished], right[finished])
-            figures["both_finished"] = {"n": int(finished.sum())} | among._asdict()
+        if finished := where_both_finished(base.tried(), tried):
+            figures["both_finished"] = finished
     return figures
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lrs.evaluation.page import Page, plot, table, tag
+from lrs.evaluation.page import Markup, Page, plot, table, tag
 
 
 def span(interval: Sequence[float], sign: str = "") -> str:
@@ -22,7 +22,8 @@ GAIN_HEADER = ["gain", "95% interval", "p", "fixed", "broken"]
 
 def arm_rows(result: dict[str, Any]) -> list[list[str]]:
     sizes = list(result["arms"]["base"].get("pass_at_k", {}))[1:]
-    header = ["arm", "right %", "95% interval", *GAIN_HEADER, "tokens", "cut off", "time-outs", "steered %"]
+    header = ["arm", "right %", "95% interval", *GAIN_HEADER, "tokens", "cut off", "looped", "time-outs"]
+    header += ["in scope %", "steered %"]
     return [[*header, *(f"pass@{k}" for k in sizes)]] + [
         [
             name,
@@ -31,7 +32,9 @@ def arm_rows(result: dict[str, Any]) -> list[list[str]]:
             *_gain_cells(arm),
             f"{arm['tokens']:.0f}",
             str(arm["truncated"]),
+            str(arm["looped"]),
             str(arm["timeouts"]),
+            f"{100 * arm['in_scope_share']:.0f}" if "in_scope_share" in arm else "",
             f"{100 * arm['steered_share']:.0f}",
             *(f"{100 * arm['pass_at_k'][k]:.1f}" for k in sizes),
         ]
@@ -40,17 +43,31 @@ def arm_rows(result: dict[str, Any]) -> list[list[str]]:
 
 
 def headline(result: dict[str, Any]) -> str:
-    left_out, sampling = result["left_out"], result["sampling"]
-    decoding = f"temperature {sampling['temperature']}" if sampling["temperature"] else "greedy"
-    return (
-        f"{result['n']} problems, {decoding}, at most {sampling['max_tokens']} tokens. Left out: "
-        f"{left_out['seen']} seen in training or tuning, {left_out['repeated']} repeated."
-    )
+    said = []
+    if "arms" in result:
+        left_out, sampling = result["left_out"], result["sampling"]
+        decoding = f"temperature {sampling['temperature']}" if sampling["temperature"] else "greedy"
+        said.append(
+            f"{result['n']} problems, {decoding}, at most {sampling['max_tokens']} tokens. Left out: "
+            f"{left_out['seen']} seen in training or tuning, {left_out['repeated']} repeated."
+        )
+    if found := result.get("unrelated"):
+        said.append(f"Of {found['n']} unrelated requests, {found['changed']} changed ({found['in_scope']} in scope).")
+    return " ".join(said)
 
 
 def report(result: dict[str, Any]) -> Page:
-    arms = result["arms"]
-    parts = [tag("p", f"{result['model']} with bundle {result['bundle']}. {headline(result)}"), table(arm_rows(result))]
+    parts = [tag("p", f"{result['model']} with bundle {result['bundle']}. {headline(result)}")]
+    if "arms" in result:
+        parts += _comparison(result)
+    if changes := result.get("unrelated", {}).get("changes"):
+        parts.append(tag("h2", "Unrelated requests that changed"))
+        parts += [tag("p", change["request"], class_="text") for change in changes]
+    return Page("Steering evaluation", parts)
+
+
+def _comparison(result: dict[str, Any]) -> list[Markup]:
+    arms, parts = result["arms"], [table(arm_rows(result))]
     others = {name: arm for name, arm in reversed(arms.items()) if "gain" in arm}
     with plot(parts, "Each arm's gain over base", 5.4, 1.3 + 0.35 * len(others)) as axes:
         for name, arm in others.items():
@@ -70,4 +87,4 @@ def report(result: dict[str, Any]) -> Page:
         if rows := [[name, *_gain_cells(arm[key])] for name, arm in arms.items() if key in arm]:
             parts += [tag("h2", title), table([["arm", *GAIN_HEADER], *rows])]
     note = "p is an exact two-sided paired test, not adjusted for the number of arms. A cut-off answer is not right."
-    return Page("Steering evaluation", [*parts, tag("p", note, class_="note")])
+    return [*parts, tag("p", note, class_="note")]

@@ -38,12 +38,12 @@ def _shifts(bundle: Bundle, settings: Settings, completion: Completion) -> Tenso
     assert completion.states is not None
     codes, _ = bundle.network.sae.encode(completion.states)
     shift = bundle.network.shift(codes, bundle.network.reward.forward(codes)[1], [settings.step_size] * settings.steps)
-    return shift * torch.tensor(completion.steering["steered"])[:, None]
+    return shift * torch.tensor(completion.steering["steered"] or [False])[:, None]
 
 
 def _column(title: str, completion: Completion, pieces: list[str], moves: list[str]) -> Markup:
     result = completion.steering
-    tokens = [
+    tokens: list[Any] = [
         tag("span", piece, style=_colour(reward), title=f"reward {reward:.2f}{move * fired}", class_="steered" * fired)
         for piece, reward, fired, move in zip(pieces, result["reward"], result["steered"], moves, strict=False)
     ]
@@ -51,7 +51,10 @@ def _column(title: str, completion: Completion, pieces: list[str], moves: list[s
     facts = (
         f"{score}, {completion.tokens} tokens, {result['steered_tokens']} steered" + ", cut off" * completion.truncated
     )
-    text = tag("div", *tokens, pieces[-1] if completion.truncated else "", class_="text")
+    if not result["in_scope"]:
+        facts += '. Out of scope, so left alone; scope "all" steers it anyway'
+    unscored = pieces[len(tokens) : None if completion.truncated else -1]
+    text = tag("div", *tokens, *unscored, class_="text")
     return tag("section", tag("h2", title), tag("p", facts, class_="note"), text)
 
 
@@ -65,7 +68,7 @@ def view(
 ) -> Page:
     """Answer `prompt` greedily, without and with steering."""
     bundle = load(bundle)
-    steering = bundle.settings.updated(settings | {"mode": "steer"})
+    steering = bundle.with_settings(**settings).on_trial().settings
     engine = HFEngine(unwrapped(model), tokenizer, bundle, recording=Recording(bundle.layer))
     base, steered = (
         engine.generate([bundle.prompt.chat(prompt)], Sampling(max_tokens), steering.updated({"mode": mode}))[0][0]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from lrs.core.trace import Scorer
+from lrs.errors import LRSError
 from lrs.evaluation.ranking import Signals, ranking
 from lrs.evaluation.statistics import accuracy_interval, paired, ratio_interval
 from lrs.metacognition.pool import SIGNALS, Attempt, Outcomes, Pool, Replay
@@ -58,7 +59,7 @@ def _ranking_of_samples(pool: Pool, scorer: Scorer) -> Record:
     def signals(attempt: Attempt) -> Signals:
         return Signals.of(scorer(attempt.signals["reward"]), attempt.signals["confidence"], attempt.tokens)
 
-    sampled = [attempts[1:] for attempts in pool.attempts]
+    sampled = [attempts[1:] for attempts in pool.attempts if attempts[0].in_scope]
     return ranking([[a.is_right for a in row] for row in sampled], [list(map(signals, row)) for row in sampled])
 
 
@@ -67,6 +68,8 @@ def compare(respondent: Respondent, problems: Sequence[Problem], grader: Grader,
     policies = {arm: stored_policy(respondent, arm) for arm in SIGNALS}
     assert respondent.bundle is not None
     pool = Pool(respondent, problems, grader)
+    if not (in_scope := np.array([row[0].in_scope for row in pool.attempts])).any():
+        raise LRSError("all of these problems are out of the bundle's scope: pass --scope all to compare anyway")
     replays = {arm: replay_of(pool, arm, policy, respondent.bundle) for arm, policy in policies.items()}
     tallies = replays["latent"].tallies(policies["latent"])
     latent, majority = pool.outcomes(tallies), pool.majority()
@@ -79,7 +82,9 @@ def compare(respondent: Respondent, problems: Sequence[Problem], grader: Grader,
 
     arms = {name: _described(found, majority) for name, found in outcomes.items()}
     arms["latent"]["over_confidence"] = paired(confidence.right, latent.right)._asdict()
-    arms["latent"]["calibration"] = measure(latent.right, list(map(policies["latent"].confidence, tallies)))
+    stated = np.array(list(map(policies["latent"].confidence, tallies)))
+    arms["latent"]["calibration"] = measure(latent.right[in_scope], stated[in_scope])
+    arms["latent"]["in_scope_share"] = float(in_scope.mean())
     arms["majority"]["curve"] = [_point(pool.majority(range(1, 2 + count))) for count in range(SAMPLES)]
     for arm, policy in policies.items():
         arms[arm]["curve"] = [_point(replays[arm].outcomes(replace(policy, margin=margin))) for margin in MARGINS]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lrs.core.trace import Scorer, Watch
 from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
-from lrs.metacognition.voting import SAMPLES, Ballot, Policy, Tally, settle
+from lrs.metacognition.voting import SAMPLES, UNWEIGHTED, Ballot, Policy, Tally, settle
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
 
@@ -21,6 +21,7 @@ class Attempt(NamedTuple):
     is_right: bool
     tokens: int
     signals: dict[str, list[float]]
+    in_scope: bool = True
 
 
 class Outcomes(NamedTuple):
@@ -34,9 +35,11 @@ class Pool:
     def __init__(self, respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> None:
         def dialogue(question: str) -> Dialogue:
             chat = respondent.prompt.chat(question)
-            completions = (yield Ask(chat)) + (yield Ask(chat, RETRY_TEMPERATURE, SAMPLES))
+            (greedy,) = yield Ask(chat, is_plain=True)
+            in_scope = greedy.steering["in_scope"]
+            completions = [greedy, *(yield Ask(chat, RETRY_TEMPERATURE, SAMPLES, is_plain=not in_scope))]
             rows = [[c.text, c.truncated, c.tokens, c.steering["reward"], c.confidence] for c in completions]
-            return {"attempts": rows}
+            return {"attempts": rows, "in_scope": in_scope}
 
         records = respondent.run("attempts", SAMPLES, [problem.text for problem in problems], dialogue)
         self.attempts = [
@@ -45,12 +48,17 @@ class Pool:
                     None if truncated else grader.stated_answer(text, problem.text),
                     grader(text, problem.answer, truncated).correct,
                     tokens,
-                    {"reward": reward, "confidence": confidence[:-1]},  # the same tokens as the reward's
+                    {"reward": reward, "confidence": confidence[: len(reward)]},  # the same tokens as the reward's
+                    record["in_scope"],
                 )
                 for text, truncated, tokens, reward, confidence in record["attempts"]
             ]
             for problem, record in zip(problems, records, strict=True)
         ]
+
+    def policies(self, policy: Policy) -> list[Policy]:
+        """The one that each problem is voted by."""
+        return [policy if row[0].in_scope else UNWEIGHTED for row in self.attempts]
 
     def outcomes(self, tallies: Sequence[Tally]) -> Outcomes:
         winners = zip(self.attempts, (tally.winner() for tally in tallies), strict=True)
@@ -70,8 +78,8 @@ class Replay:
     def __init__(self, pool: Pool, signal: str, weighing: Policy, watcher: Scorer) -> None:
         self.pool = pool
         self.ballots = [
-            [Ballot(a.answer, weighing.weight(a.signals[signal], i), a.tokens, i) for i, a in enumerate(row)]
-            for row in pool.attempts
+            [Ballot(a.answer, weigher.weight(a.signals[signal], i), a.tokens, i) for i, a in enumerate(row)]
+            for row, weigher in zip(pool.attempts, pool.policies(weighing), strict=True)
         ]
         self.lows = [[_lowest_so_far(a.signals[signal], watcher) for a in row[1:]] for row in pool.attempts]
         self._cut: dict[float, list[list[Ballot]]] = {}
@@ -93,10 +101,8 @@ class Replay:
 
     def tallies(self, policy: Policy, rotation: int = 0) -> list[Tally]:
         """`rotation` starts at another sample, which gives another equally likely run."""
-        return [
-            settle([greedy, *sampled[rotation:], *sampled[:rotation]], policy)
-            for greedy, *sampled in self._after_drops(policy.stop_below)
-        ]
+        rows = zip(self._after_drops(policy.stop_below), self.pool.policies(policy), strict=True)
+        return [settle([greedy, *sampled[rotation:], *sampled[:rotation]], own) for (greedy, *sampled), own in rows]
 
     def outcomes(self, policy: Policy, rotation: int = 0) -> Outcomes:
         return self.pool.outcomes(self.tallies(policy, rotation))

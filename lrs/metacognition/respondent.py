@@ -34,6 +34,8 @@ class Ask(NamedTuple):
     temperature: float = 0.0
     samples: int = 1
     stop_below: float = 0.0
+    is_plain: bool = False
+    """a bare question, for the scope gate to judge. Other prompts are ours, and measured as they are"""
 
 
 Record = dict[str, Any]
@@ -53,6 +55,7 @@ class Respondent:
         model: str | None = None,
         *,
         steer: bool = False,
+        scope: str | None = None,
         prompt: PromptStyle | None = None,
         max_tokens: int = Sampling.max_tokens,
         seed: int = 0,
@@ -65,6 +68,8 @@ class Respondent:
         self.bundle = None if bundle is None else load(bundle)
         if steer and self.bundle is None:
             raise LRSError("steering needs a bundle: pass --bundle")
+        if self.bundle and scope:
+            self.bundle = self.bundle.with_settings(scope=scope)
         self.model = model or (self.bundle.model.id if self.bundle else "")
         self.prompt = prompt or (self.bundle.prompt if self.bundle else PromptStyle())
         self.steer, self.out = steer, None if out is None else Path(out)
@@ -85,22 +90,25 @@ class Respondent:
 
     def identity(self) -> Record:
         """What the signals depend on."""
+        steering = asdict(self._settings(0, False)) if self.steer else {}
         return {
             "model": self.options.served_model or self.model,
             "bundle": self.bundle and self.bundle.network.digest(),
-            "steering": asdict(self._settings(0)) if self.steer else None,
+            "steering": {name: value for name, value in steering.items() if name != "scope"} if self.steer else None,
             "prompt": asdict(self.prompt),
         }
 
-    def _settings(self, stop_below: float) -> Settings:
+    def _settings(self, stop_below: float, is_plain: bool) -> Settings:
         assert self.bundle is not None
-        return replace(self.bundle.settings, mode=self.mode, stop_below=stop_below)
+        changes = {"mode": self.mode, "stop_below": stop_below}
+        return self.bundle.settings_for(changes if is_plain else changes | {"scope": "all"})
 
     def run[Item](
         self, name: str, job: Any, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]
     ) -> list[Record]:
         """Each item's record. `job` and the items are JSON, and hold all else that the records depend on."""
-        scorer = self.bundle and asdict(self.bundle.scorer)
+        gate = self.bundle and self.bundle.settings.scope == "auto" and self.bundle.scope_gate
+        scorer = self.bundle and [asdict(self.bundle.scorer), gate and gate.digest()]
         made = [job, self.identity(), scorer, self.options.engine, self.options.dtype, asdict(self.sampling)]
         journal = Journal(self.out and self.out / f"{name}-{digest(made)}.jsonl")
         keys = [digest(item) for item in items]
@@ -137,16 +145,17 @@ class Respondent:
                 except StopIteration as end:
                     yield key, end.value
             replies = {}
-            for (temperature, samples, stop_below), chats in alike.items():
+            for (temperature, samples, stop_below, is_plain), chats in alike.items():
                 turn += 1
                 seed = self.sampling.seed_for(f"{next(iter(chats))} {turn}")
                 sampling = replace(self.sampling, temperature=temperature, samples=samples, seed=seed)
-                replies |= zip(chats, self._generate(list(chats.values()), sampling, stop_below), strict=True)
+                settings = self._settings(stop_below, is_plain) if self.bundle else None
+                replies |= zip(chats, self._generate(list(chats.values()), sampling, settings), strict=True)
 
-    def _generate(self, chats: list[Chat], sampling: Sampling, stop_below: float) -> list[list[Completion]]:
+    def _generate(self, chats: list[Chat], sampling: Sampling, settings: Settings | None) -> list[list[Completion]]:
         if (engine := self._engine.current) is None:
             raise LRSError("the engine was closed")
-        groups = engine.generate(chats, sampling, self._settings(stop_below) if self.bundle else None)
+        groups = engine.generate(chats, sampling, settings)
         result = groups[0][0].steering
         if self.bundle and result.get("reward") and abs(self.bundle.scorer(result["reward"]) - result["score"]) > 1e-6:
             raise LRSError(f"the server's default bundle is not {self.bundle.name!r}: pass that one as --bundle")

@@ -1,19 +1,20 @@
 """`lrs solve`: an answer with a calibrated confidence and its cost, by either strategy."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lrs.core.prompt import PromptStyle
-from lrs.errors import LRSError
+from lrs.errors import LRSError, LRSWarning
 from lrs.metacognition.diagnosis import read_diagnosis
 from lrs.metacognition.harness import ATTEMPTS, harness
 from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
 from lrs.metacognition.rule import Rule
 from lrs.metacognition.thresholds import stored_policy
-from lrs.metacognition.voting import Ballot, Policy, Tally
+from lrs.metacognition.voting import UNWEIGHTED, Ballot, Policy, Tally
 from lrs.tasks.grading import Grader
 
 MAX_ATTEMPTS = 64
@@ -35,14 +36,21 @@ class Solution:
     """replies that were cut off at the token limit or could not be read"""
     dropped: int = 0
     """attempts ended early as hopeless"""
+    in_scope: bool = True
+    """False if the question is unlike the bundle's problems: the vote then had no reward, and has no confidence"""
 
 
 def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) -> Dialogue:
     """The first attempt is greedy and runs to its end, so that there is nearly always an answer."""
-    chat, tally = style.chat(question), Tally()
+    ask, tally, in_scope = Ask(style.chat(question), is_plain=True), Tally(), True
     texts: list[str] = []
     while not tally.is_settled(policy):
-        (attempt,) = yield Ask(chat, RETRY_TEMPERATURE, stop_below=policy.stop_below) if texts else Ask(chat)
+        (attempt,) = yield ask
+        if not texts:
+            if not (in_scope := attempt.steering["in_scope"]):
+                policy = replace(UNWEIGHTED, attempts=policy.attempts)
+            # The first verdict stands for all attempts.
+            ask = Ask(ask.chat, RETRY_TEMPERATURE, stop_below=policy.stop_below, is_plain=not in_scope)
         answer = None if attempt.truncated else grader.stated_answer(attempt.text, question)
         weight = policy.weight(attempt.steering["reward"], len(texts))
         tally.add(Ballot(answer, weight, attempt.tokens, len(texts), attempt.steering.get("dropped", False)))
@@ -51,11 +59,12 @@ def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) ->
     return {
         "answer": winner and winner.answer,
         "text": winner and texts[winner.attempt],
-        "confidence": winner and policy.confidence(tally),
+        "confidence": policy.confidence(tally) if winner and in_scope else None,
         "tokens": tally.tokens,
         "attempts": len(texts),
         "unparsed": sum(ballot.answer is None for ballot in tally.ballots) - tally.dropped,
         "dropped": tally.dropped,
+        "in_scope": in_scope,
     }
 
 
@@ -64,6 +73,13 @@ def by_vote(questions: Sequence[str], asked: Respondent, grader: Grader, attempt
     policy = replace(policy, attempts=attempts or policy.attempts)
     job = [asdict(policy), grader.name]
     records = asked.run("latent", job, questions, lambda text: latent(text, asked.prompt, policy, grader))
+    if outside := sum(not record["in_scope"] for record in records):
+        warnings.warn(
+            f"{outside} of {len(records)} questions are out of the bundle's scope, so its reward cannot be used: "
+            "they got a plain majority vote, with no confidence",
+            LRSWarning,
+            stacklevel=3,
+        )
     return [Solution(text, **record) for text, record in zip(questions, records, strict=True)]
 
 

@@ -49,6 +49,10 @@ class Policy:
         return float(expit(sum(a * b for a, b in zip(self.calibration, [*tally.evidence(), 1], strict=True))))
 
 
+UNWEIGHTED = Policy(Scorer(0.0, 0.0, 0.0), margin=1.0)
+"""for a question that is out of scope: each vote weighs a half, so a lead of two settles it"""
+
+
 class Tally:
     def __init__(self, ballots: Iterable[Ballot] = ()) -> None:
         self.ballots: list[Ballot] = []

@@ -18,7 +18,7 @@ from lrs.core.bundle import Bundle
 from lrs.core.prompt import PromptStyle
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.loading import load_info, load_model, load_tokenizer
-from lrs.engines.hf.states import layer_states
+from lrs.engines.hf.states import each_layer_states
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Completion, Engine, Recording, Sampling
 from lrs.errors import LRSError
@@ -31,7 +31,6 @@ from lrs.training.options import CollectOptions
 from lrs.training.store import Shard, StoredTrace, TraceStore
 
 SHARD_BYTES = 2**30
-PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 @dataclass
@@ -64,6 +63,9 @@ class Collection:
 
     def settings(self) -> dict[str, Any]:
         described = json.dumps([asdict(item) for item in self.items])
+        steering = self.bundle and {"weights": self.bundle.network.digest(), **asdict(self.bundle.settings)}
+        if steering:
+            del steering["scope"]  # every problem of a store is steered, and stores of version 1 do not say so
         return {
             "model": asdict(self.info),
             "layer": self.recording.layer,
@@ -74,7 +76,7 @@ class Collection:
             "served_model": self.engine.served_model,
             "dtype": self.engine.dtype,
             "grader": self.grader,
-            "steering": self.bundle and {"weights": self.bundle.network.digest(), **asdict(self.bundle.settings)},
+            "steering": steering,
             "states_per_trace": self.recording.limit,
             "shard_items": self.shard_items,
             "shards": -(-len(self.items) // self.shard_items),
@@ -154,13 +156,9 @@ class Collection:
                 completion.token_ids = engine.tokenizer.encode(text, add_special_tokens=False) + ending
             engine.check_context(len(prompt), len(completion.token_ids) - 1)
             sequences.append((prompt + completion.token_ids[:-1], len(prompt), completion))
-        sequences.sort(key=lambda sequence: len(sequence[0]))
-        while sequences:
-            size = max(1, PASS_TOKENS.get(engine.model.device.type, 4096) // len(sequences[-1][0]))
-            sequences, batch = sequences[:-size], sequences[-size:]
-            found = layer_states(engine.model, self.recording.layer, [ids for ids, _, _ in batch])
-            for (_, start, completion), states in zip(batch, found, strict=True):
-                completion.states = states[start:][self.recording.positions(len(states) - start)].cpu()
+        for index, states in each_layer_states(engine.model, self.recording.layer, [ids for ids, _, _ in sequences]):
+            _, start, completion = sequences[index]
+            completion.states = states[start:][self.recording.positions(len(states) - start)].cpu()
 
     def _shard(self, index: int, completions: list[Completion]) -> Shard:
         items = [item for item in self._items_of(index) for _ in range(self.samples)]

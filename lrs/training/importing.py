@@ -42,5 +42,6 @@ def imported(foreign: ForeignSAE, reward: Path, name: str | None, layer: int | N
             )
         sae = replace(sae, mean=moments(store.read(index).states for index in range(store.shard_count))[0])
     record = {"recipe": "imported", "reward": reward.name, "mean_estimated": foreign.lacks_mean}
-    bundle = Bundle(model, layer, Network(sae, transformer.folded(), relative=False), PAPER_SETTINGS, training=record)
+    settings = replace(PAPER_SETTINGS, mode="score")  # until tuning shows a gain
+    bundle = Bundle(model, layer, Network(sae, transformer.folded(), relative=False), settings, training=record)
     return replace(bundle, prompt=store.prompt) if store else bundle

@@ -89,7 +89,7 @@ class Training:
             store.model,
             store.layer,
             network,
-            settings,
+            replace(settings, mode="score"),  # until tuning shows a gain
             scorer,
             store.prompt,
             record,
@@ -145,7 +145,7 @@ class Training:
             store.prompt,
             self.engine.for_steering(),
             self.grader_for(store),
-            Bundle(store.model, store.layer, steering, Settings(step_size=guide.STEP_SIZE)),
+            Bundle(store.model, store.layer, steering, Settings(step_size=guide.STEP_SIZE, scope="all")),
         )
         return Corpus([store, collection.run(store.folder / f"steered-{steering.digest()[:16]}")], corpus.held_out)
 

@@ -49,7 +49,7 @@ def test_both_recipes_survive_saving(bundle, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda config: config.update(format_version=2), "version 2.*Upgrade"),
+        (lambda config: config.update(format_version=3), "version 3.*Upgrade"),
         (lambda config: config.update(layer=4), "layer 4 is out of range"),
         (lambda config: config.pop("sae"), "damaged.*lacks 'sae'"),
         (lambda config: config["settings"].update(step_size=math.nan), "step_size must be a finite number"),

@@ -76,9 +76,9 @@ def test_further_arms_a_report_and_a_rerun_that_generates_nothing(evaluate, tmp_
 
 @pytest.mark.parametrize(
     ("prefers_base", "verdict", "mode"),
-    [(True, "harmful", "score"), (False, "gain shown", "steer"), (None, "no gain shown", "steer")],
+    [(True, "harmful", "score"), (False, "gain shown", "steer"), (None, "no gain shown", "score")],
 )
-def test_tuning_gives_a_verdict_and_never_defaults_to_harm(lab, bundle, prefers_base, verdict, mode):
+def test_tuning_gives_a_verdict_and_steers_only_where_a_gain_is_shown(lab, bundle, prefers_base, verdict, mode):
     """The grader is rigged to like, or dislike, exactly the unsteered text."""
     problems, options, sampling = (
         read_problems(lab.folder / "problems.jsonl"),

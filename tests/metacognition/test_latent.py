@@ -116,7 +116,12 @@ def test_a_replay_spends_what_live_solving_does(most_dropped):
                 kept = rewards[: next(falls, None)]
                 is_cut = len(kept) < len(rewards)
                 reply = [
-                    Completion(attempt.answer, is_cut, len(kept) + 1, steering={"reward": kept, "dropped": is_cut})
+                    Completion(
+                        attempt.answer,
+                        is_cut,
+                        len(kept) + 1,
+                        steering={"reward": kept, "dropped": is_cut, "in_scope": True},
+                    )
                 ]
         live = end.value.value
         assert (live["tokens"], live["answer"]) == (tally.tokens, tally.winner().answer)

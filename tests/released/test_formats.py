@@ -1,5 +1,6 @@
 """Each numbered folder holds a bundle and a store as a release wrote them. Never rewrite one."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from lrs.core.reference import reference_step
 from lrs.core.trace import Scorer
 from lrs.metacognition.thresholds import stored_policy
 from lrs.training.store import StoredTrace, TraceStore
+from tests import tiny
 
 FIRST = Path(__file__).parent / "1"
 
@@ -23,6 +25,18 @@ def test_a_version_1_bundle_opens_whole_and_steers_as_it_did():
     state, settings = torch.linspace(-1, 1, 64)[None], bundle.settings
     reward, correction = reference_step(bundle.network, state, settings.step_size, settings.steps)
     assert [*reward, *correction[0, :3]] == pytest.approx([0.3660, -1.0714, -0.6149, -0.2706], abs=1e-4)
+
+
+def test_a_version_1_bundle_scores_but_steers_only_if_all_is_declared_in_scope(caplog, tmp_path):
+    model, prompt, copy = tiny.model(), tiny.prompt(7), shutil.copytree(FIRST / "bundle", tmp_path / "bundle")
+    stock, _ = tiny.solo(model, copy, prompt, 12, mode="off")
+    tokens, trace = tiny.solo(model, copy, prompt, 12)
+    assert (tokens, trace.mode, len(trace.reward)) == (stock, "score", len(stock) - 1)
+    assert caplog.text.count("will not steer") == 1
+    tokens, trace = tiny.solo(model, copy, prompt, 12, scope="all")
+    assert tokens != stock and any(trace.steered)
+    with pytest.raises(lrs.LRSError, match=r'lrs tune .* scope="all"'):
+        tiny.solo(model, copy, prompt, 12, mode="steer")
 
 
 def test_a_version_1_store_opens_whole():

@@ -13,10 +13,14 @@ if importlib.util.find_spec("vllm") is None:
 
 @pytest.fixture(scope="session")
 def world(tmp_path_factory):
-    """A tiny Llama, which vLLM serves through its Transformers backend, and two bundles on different layers."""
+    """A tiny Llama, which vLLM serves through its Transformers backend, and two bundles on different layers.
+
+    Bundle `b` has a scope gate, which requests must ask for.
+    """
     folder = tmp_path_factory.mktemp("vllm")
     model = tiny.saved_model(folder / "model")
-    bundles = {"a": tiny.bundle(model), "b": tiny.bundle(model, layer=3, seed=1)}
+    gated = tiny.gated(model, tiny.bundle(model, layer=3, seed=1))
+    bundles = {"a": tiny.bundle(model), "b": gated.with_settings(scope="all")}
     for name, bundle in bundles.items():
         lrs.save(bundle, folder / name)
 
@@ -32,7 +36,7 @@ def assert_matches(tokens, result, expected):
     """The same tokens, gates, rewards and score."""
     expected_tokens, trace = expected
     assert tokens == expected_tokens
-    assert (result["mode"], result["steered"]) == (trace.mode, trace.steered)
+    assert (result["mode"], result["in_scope"], result["steered"]) == (trace.mode, trace.in_scope, trace.steered)
     assert result["reward"] == pytest.approx(trace.reward, abs=2e-3)
     assert result["score"] == pytest.approx(trace.score, abs=2e-3)
     assert (result["scored_tokens"], result["steered_tokens"]) == (len(trace.reward), sum(trace.steered))

@@ -43,11 +43,20 @@ def generate(model, bundle, options, jobs, adapter=None):
     return {"outputs": [described(output) for output in outputs], "facts": bundle and llm.collective_rpc("facts")[0]}
 
 
-def entry_points(model, bundle, prompt, chat):
+def entry_points(model, bundle, prompt, chat, others):
     from vllm.sampling_params import BeamSearchParams
 
-    llm, traced = engine(model, bundle, enforce_eager=True, scheduling_policy="priority"), {"lrs_trace": 1}
+    opt_in = {"latent_steering": bundle, "latent_steering_defaults": {"mode": "off"}}
+    llm = engine(model, enforce_eager=True, scheduling_policy="priority", additional_config=opt_in)
+    traced = {"lrs_trace": 1, "lrs_mode": "steer"}
     return {
+        "default": described(llm.generate({"prompt_token_ids": prompt}, greedy(10, {"lrs_trace": 1}))[0]),
+        "gated": [
+            described(output)
+            for output in llm.generate(
+                [{"prompt_token_ids": ids} for ids in others], greedy(4, traced | {"lrs_scope": "auto"})
+            )
+        ],
         "facts": llm.collective_rpc("facts")[0],
         "generate": described(llm.generate({"prompt_token_ids": prompt}, greedy(10, traced))[0]),
         "chat": described(llm.chat([{"role": "user", "content": chat}], greedy(10, traced))[0]),
@@ -60,7 +69,7 @@ def entry_points(model, bundle, prompt, chat):
 def resumed_over_unsteered_blocks(llm, prompt):
     """Preempt a steered request, cache its text so far as an unsteered prompt, and let it resume."""
     core = llm.llm_engine
-    core.add_request("steered", {"prompt_token_ids": prompt}, greedy(44, {"lrs_trace": 1}))
+    core.add_request("steered", {"prompt_token_ids": prompt}, greedy(44, {"lrs_trace": 1, "lrs_mode": "steer"}))
     so_far = []
     while len(so_far) < 38:
         so_far = next((list(output.outputs[0].token_ids) for output in core.step()), so_far)

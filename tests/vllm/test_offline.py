@@ -19,16 +19,20 @@ def assert_jobs_match(found, model, bundle):
 
 def test_triton_kernel_steers_a_native_model_with_a_split_residual(tmp_path):
     model = tiny.saved_model(tmp_path / "model", "qwen3")
-    bundle = tiny.bundle(model)
+    bundle = tiny.gated(model, tiny.bundle(model)).with_settings(scope="all")
     lrs.save(bundle, tmp_path / "bundle")
-    paths = str(tmp_path / "model"), str(tmp_path / "bundle")
+    paths, others = (str(tmp_path / "model"), str(tmp_path / "bundle")), [tiny.prompt(3, seed) for seed in range(6)]
 
-    found = run_offline(tmp_path, "entry_points", *paths, PROMPT, "Hi", LRS_BACKEND="triton", **ONE_PROCESS)
+    found = run_offline(tmp_path, "entry_points", *paths, PROMPT, "Hi", others, LRS_BACKEND="triton", **ONE_PROCESS)
 
     assert (found["facts"]["backend"], found["facts"]["model"]) == ("triton", "Qwen3ForCausalLM")
     chat = PromptStyle().chat("Hi").token_ids(tiny.tokenizer())
     for name, ids, tokens in (("generate", PROMPT, 10), ("chat", chat, 10), ("resumed", PROMPT, 44)):
         assert_matches(*found[name], tiny.solo(model, bundle, ids, tokens, stop=False))
+    assert_matches(*found["default"], tiny.solo(model, bundle, PROMPT, 10, stop=False, mode="off"))
+    for ids, output in zip(others, found["gated"], strict=True):
+        assert_matches(*output, tiny.solo(model, bundle, ids, 4, stop=False, scope="auto"))
+    assert {result["in_scope"] for _, result in found["gated"]} == {True, False}
     assert "lrs_steps" in found["bad_key"] and "beam search" in found["beam"]
 
 
@@ -59,6 +63,13 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(world, tmp_path)
         "lrs fit --model": {"additional_config": {"latent_steering": str(tmp_path / "other")}},
         "no bundle 'nowhere'": {"additional_config": {"latent_steering": "nowhere"}},
         "takes BUNDLE": {"additional_config": {"latent_steering": ""}},
+        "needs a bundle": {"additional_config": {"latent_steering_defaults": "{}"}},
+        **{
+            f"--latent-steering-defaults: {cause}": {
+                "additional_config": {"latent_steering": str(world.folder / "a"), "latent_steering_defaults": defaults}
+            }
+            for cause, defaults in (("Expecting", "off"), ("it takes", "[]"), ("mode must", '{"lrs_mode": "no"}'))
+        },
         "not refused": {},
     }
     found = run_offline(tmp_path, "refusals", world.path, str(world.folder / "a"), list(cases.values()))

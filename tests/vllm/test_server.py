@@ -27,12 +27,15 @@ MIXED = [
     {},
     {"lrs_mode": "off"},
     {"lrs_mode": "score"},
-    {"lrs_bundle": "b"},
+    {"lrs_bundle": "b", "lrs_scope": "auto"},
     {"lrs_step_size": 1.1, "lrs_steps": 1},
     {"lrs_reward_threshold": 0, "lrs_confidence_threshold": 0.15},
     {"lrs_bundle": "b", "lrs_reward_threshold": 1, "lrs_steps": 3},
 ]
+GATED = {"lrs_bundle": "b", "lrs_scope": "auto", "lrs_reward_threshold": 1}
 BAD = [
+    {"lrs_scope": "some"},
+    {"lrs_scope": "auto", "lrs_mode": "steer"},
     {"lrs_nope": 1},
     {"LRS_MODE": "off"},
     {"lrs_mode": "fast"},
@@ -153,6 +156,40 @@ def test_preempted_request_equals_an_uninterrupted_one(server, world):
     before = server.metric("vllm:num_preemptions_total")
     run_together(server, world, [(tiny.prompt(20 + seed, 70 + seed), 48, MIXED[3 + seed % 4]) for seed in range(7)])
     assert server.metric("vllm:num_preemptions_total") > before
+
+
+def in_and_out_of_scope(world, length, first_seed):
+    prompts = [tiny.prompt(length, seed) for seed in range(first_seed, first_seed + 20)]
+    verdicts = [world.solo(ids, 1, **GATED)[1].in_scope for ids in prompts]
+    return [prompts[verdicts.index(verdict)] for verdict in (True, False)]
+
+
+def test_scope_gate_decides_as_in_transformers_through_chunks_and_preemption(server, world):
+    lengths = (1, 20, CHUNK + 1, 27)
+    jobs = [(ids, 48, GATED) for length in lengths for ids in in_and_out_of_scope(world, length, 100)]
+    before = [server.metric(name) for name in ("vllm:num_preemptions_total", "lrs_out_of_scope_total")]
+    run_together(server, world, [*jobs, (jobs[1][0], 8, GATED | {"lrs_mode": "score"}), (jobs[1][0], 8, {})])
+    assert server.metric("vllm:num_preemptions_total") > before[0]
+    assert server.metric("lrs_out_of_scope_total") == before[1] + len(lengths) + 1
+
+
+def test_out_of_scope_text_is_cached_as_stock_and_a_cache_hit_keeps_the_verdict(server, world):
+    # The first generated token completes a block, in the very step that brings the verdict.
+    for prompt, in_scope in zip(in_and_out_of_scope(world, 2 * BLOCK - 1, 200), (True, False), strict=True):
+        expected = world.solo(prompt, BLOCK + 2, **GATED)
+        cold, warm = (server.complete(prompt, BLOCK + 2, GATED) for _ in range(2))
+        assert [reply.usage.prompt_tokens_details.cached_tokens for reply in (cold, warm)] == [0, BLOCK]
+        for reply in (cold, warm):
+            assert_choice(reply.choices[0], expected)
+        follow_up = server.complete(prompt + expected[0], 1, {"lrs_mode": "off"})
+        assert follow_up.usage.prompt_tokens_details.cached_tokens == (BLOCK if in_scope else 3 * BLOCK)
+
+
+def test_samples_share_their_prompts_verdict_and_only_scored_ones_are_dropped(server, world):
+    prompts = in_and_out_of_scope(world, 9, 300)
+    reply = server.complete(prompts, 24, GATED | {"lrs_stop_below": 1}, n=2, temperature=1, seed=1)
+    found = [(choice.latent_steering["in_scope"], len(choice.token_ids)) for choice in reply.choices]
+    assert found == [(True, 17)] * 2 + [(False, 24)] * 2
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from tqdm import trange
 from transformers import PreTrainedModel
 
 from lrs.core.bundle import Bundle, ModelInfo
+from lrs.core.network import moved
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
 from lrs.core.site import Site, split_output
@@ -50,6 +53,16 @@ class HFEngine:
         self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
     ) -> list[list[Completion]]:
         prompts = [chat.token_ids(self.tokenizer) for chat in chats]
+        return self.complete(prompts, sampling, steering, [chat.schema for chat in chats])
+
+    def complete(
+        self,
+        prompts: Sequence[list[int]],
+        sampling: Sampling,
+        steering: Settings | None = None,
+        all_schemas: Sequence[dict[str, Any] | None] = (),
+    ) -> list[list[Completion]]:
+        """`generate` for prompts that are already tokens."""
         if not prompts:
             return []
         self.check_context(max(map(len, prompts)), sampling.max_tokens)
@@ -61,7 +74,7 @@ class HFEngine:
         grouped: list[list[Completion]] = [[] for _ in prompts]
         for start in trange(0, len(order), size, unit="batch", leave=False, mininterval=1, disable=batches == 1):
             indices = order[start : start + size]
-            schemas = [chats[index].schema for index in indices]
+            schemas = [all_schemas[index] for index in indices] if all_schemas else []
             grammars = Grammars(self._vocabulary, schemas, sampling.samples) if any(schemas) else None
             batch = self._run_batch([prompts[index] for index in indices], sampling, steering, generator, grammars)
             for row, completion in enumerate(batch):
@@ -75,12 +88,15 @@ class HFEngine:
     def _vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer, self.model.config.get_text_config(decoder=True).vocab_size, self.stop_ids[-1])
 
+    @property
+    def context(self) -> float:
+        return getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
+
     def check_context(self, prompt_length: int, answer_length: int) -> None:
-        context = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-        if context and prompt_length + answer_length > context:
+        if prompt_length + answer_length > self.context:
             raise LRSError(
                 f"a prompt of {prompt_length} tokens and an answer of {answer_length} exceed "
-                f"the model's context of {context}: lower max_tokens or shorten the text"
+                f"the model's context of {self.context}: lower max_tokens or shorten the text"
             )
 
     def _rows_that_fit(self, length: int) -> int:
@@ -110,11 +126,13 @@ class HFEngine:
         if steering is not None and self.bundle is None:
             raise LRSError("this engine has no bundle, so it cannot steer or score")
         bundle = self.bundle if steering is not None and steering.mode != "off" else None
+        if bundle and steering:
+            bundle.settings_for(asdict(steering))  # refuses to steer past a missing scope gate
         recording = self.recording
         if bundle and recording and recording.layer != bundle.layer:
             raise LRSError(f"cannot record layer {recording.layer} while steering layer {bundle.layer}")
         count = len(prompts) * sampling.samples
-        tap = _Tap(bundle, steering, count, recording is not None)
+        tap = _Tap(bundle, steering, len(prompts), sampling.samples, recording is not None)
         layer = decoder_layer(self.model, bundle.layer if bundle else recording.layer if recording else 0)
         ids: list[list[int]] = [[] for _ in range(count)]
         confidences: list[list[float]] = [[] for _ in range(count)]
@@ -153,8 +171,13 @@ class HFEngine:
 class _Tap:
     """Runs after the layer in each decode step of one batch: records states, then steers."""
 
-    def __init__(self, bundle: Bundle | None, settings: Settings | None, rows: int, record: bool) -> None:
-        self.bundle, self.settings, self.rows, self.record = bundle, settings, rows, record
+    def __init__(
+        self, bundle: Bundle | None, settings: Settings | None, prompts: int, samples: int, record: bool
+    ) -> None:
+        self.bundle, self.settings, self.record = bundle, settings, record
+        self.prompts, self.samples, self.rows = prompts, samples, prompts * samples
+        self.gate = bundle.gate_for(settings) if bundle and settings else None
+        self.prompt_ends: list[Tensor] = []
         self.next_rows: tuple[Tensor, Tensor] | None = None
         """the sequence and confidence of each row in the next forward pass; None for the prompt"""
         self.site: Site | None = None
@@ -164,25 +187,38 @@ class _Tap:
         self.hopeless: Tensor | bool = False
         self.watches: list[Watch] = []
         if bundle and settings and settings.stop_below:
-            self.watches = [Watch(bundle.scorer, settings.stop_below) for _ in range(rows)]
+            self.watches = [Watch(bundle.scorer, settings.stop_below) for _ in range(self.rows)]
+
+    @functools.cached_property
+    def in_scope(self) -> list[bool]:
+        """Of each sequence, once the prompts have been read. An opening that they share is read before them."""
+        if self.gate is None:
+            return [True] * self.rows
+        ends = torch.cat(self.prompt_ends)[-self.prompts :]
+        return moved(self.gate, ends.device).admits(ends).repeat_interleave(self.samples).tolist()
 
     def after_layer(self, output: Any) -> None:
+        hidden, _ = split_output(output)
         if self.next_rows is None:
+            if self.gate:
+                self.prompt_ends.append(hidden[:, -1].clone())
             return
-        (sequences, confidence), (hidden, _) = self.next_rows, split_output(output)
+        sequences, confidence = self.next_rows
         self.sequences.append(sequences)
         if self.record:
             self.recorded.append(hidden[:, 0].to("cpu", copy=True))
         if self.bundle is not None and self.settings is not None:
             if self.site is None:
                 self.site = Site(self.bundle.network, hidden.device, self.rows)
-                self.site.settings[:] = self.site.settings.new_tensor(self.settings.row())
+            if len(self.sequences) == 1 or len(sequences) < len(self.sequences[-2]):  # the rows have moved
+                is_on = self.site.settings.new_tensor(self.in_scope)[sequences.to(hidden.device), None]
+                self.site.settings[: len(hidden)] = torch.where(is_on > 0, is_on.new_tensor(self.settings.row()), 0)
             self.site.confidence[: len(hidden)] = confidence
             torch.ops.lrs.step(hidden, None, self.site.key)
             self.results.append(self.site.results[: len(hidden)].clone())
             if self.watches:
                 rewards = zip(sequences.tolist(), self.results[-1][:, 0].tolist(), strict=True)
-                verdicts = [self.watches[sequence].gives_up(reward) for sequence, reward in rewards]
+                verdicts = [self.in_scope[row] and self.watches[row].gives_up(reward) for row, reward in rewards]
                 self.hopeless = torch.tensor(verdicts, device=sequences.device)
 
     def _by_sequence(self, steps: list[Tensor], ids: list[list[int]], empty: Tensor) -> Sequence[Tensor]:
@@ -198,7 +234,10 @@ class _Tap:
     def traces(self, ids: list[list[int]]) -> list[Trace]:
         if self.bundle is None or self.settings is None:
             return [Trace("off") for _ in ids]
+        mode, results = self.settings.mode, self._by_sequence(self.results, ids, torch.empty(0, 2))
         return [
-            Trace(self.settings.mode, result[:, 0].tolist(), result[:, 1].bool().tolist(), self.bundle.scorer)
-            for result in self._by_sequence(self.results, ids, torch.empty(0, 2))
+            Trace(mode, result[:, 0].tolist(), result[:, 1].bool().tolist(), self.bundle.scorer)
+            if in_scope
+            else Trace(mode, in_scope=False)
+            for result, in_scope in zip(results, self.in_scope, strict=True)
         ]

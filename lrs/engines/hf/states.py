@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from lrs.core.bundle_files import load
 from lrs.core.site import split_output
 from lrs.engines.layers import decoder_layers, followed_by, replaced
 from lrs.errors import LRSError
+
+PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 
 class _LayerReached(Exception):
@@ -65,6 +67,18 @@ def layer_states(model: PreTrainedModel, layer: int, sequences: Sequence[Sequenc
     with replaced(block, "forward", followed_by(block.forward, stop)), suppress(_LayerReached):
         model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False)
     return [states[: len(sequence)] for states, sequence in zip(found[0], sequences, strict=True)]
+
+
+def each_layer_states(
+    model: PreTrainedModel, layer: int, sequences: Sequence[Sequence[int]]
+) -> Iterator[tuple[int, Tensor]]:
+    """`layer_states` of any number of sequences, with their indices, in batches of like lengths."""
+    order = sorted(range(len(sequences)), key=lambda index: len(sequences[index]))
+    while order:
+        size = max(1, PASS_TOKENS.get(model.device.type, 4096) // len(sequences[order[-1]]))
+        batch = order[-size:]
+        del order[-size:]
+        yield from zip(batch, layer_states(model, layer, [sequences[index] for index in batch]), strict=True)
 
 
 def score(

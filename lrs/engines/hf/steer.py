@@ -16,6 +16,7 @@ from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaL
 
 from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.bundle_files import load
+from lrs.core.network import moved
 from lrs.core.settings import Settings
 from lrs.core.site import NOT_RUN, Site, split_output, top_probability
 from lrs.core.trace import Trace, Watch
@@ -56,6 +57,9 @@ class _Call:
         self.device = model.device
         self.site: Site | None = None
         """None while the prompt is read"""
+        self.gate = bundle.gate_for(settings)
+        self.prompt_ends = torch.ones(0)
+        self.in_scope = torch.ones(0, dtype=torch.bool)
         self.confidence: Tensor | None = None
         self.running = torch.ones(0, dtype=torch.bool)
         self.steps: list[tuple[Tensor, Tensor]] = []
@@ -65,7 +69,7 @@ class _Call:
     def after_layer(self, output: Any) -> None:
         hidden, _ = split_output(output)
         if self.site is None:
-            self.device = hidden.device
+            self.device, self.prompt_ends = hidden.device, hidden[:, -1].clone()
         else:
             torch.ops.lrs.step(hidden, None, self.site.key)
 
@@ -79,7 +83,8 @@ class _Call:
         rows = len(finished)
         if self.site is None:
             self.site = self._open_site(rows)
-            self.running = torch.ones(rows, dtype=torch.bool, device=self.device)
+            # A row that is out of scope is treated like one that has ended, so later steps have nothing to check.
+            self.running = self.in_scope = self._admitted(rows)
             if self.settings.stop_below:
                 self.watches = [Watch(self.bundle.scorer, self.settings.stop_below) for _ in range(rows)]
         else:
@@ -92,6 +97,13 @@ class _Call:
         if self.confidence is not None:
             self.site.confidence[:rows] = self.confidence
         return finished
+
+    def _admitted(self, rows: int) -> Tensor:
+        if self.gate is None:
+            return torch.ones(rows, dtype=torch.bool, device=self.device)
+        if len(self.prompt_ends) != rows:
+            raise LRSError("the steered layer did not see each prompt's last token, so the scope gate cannot decide")
+        return moved(self.gate, self.device).admits(self.prompt_ends)
 
     def _with_hopeless(self, finished: Tensor) -> Tensor:
         running, results = self.steps[-1]
@@ -110,8 +122,8 @@ class _Call:
 
     def traces(self) -> list[Trace]:
         traces = [
-            Trace(self.settings.mode, scorer=self.bundle.scorer, dropped=row in self.dropped)
-            for row in range(len(self.running))
+            Trace(self.settings.mode, scorer=self.bundle.scorer, dropped=row in self.dropped, in_scope=in_scope)
+            for row, in_scope in enumerate(self.in_scope.tolist())
         ]
         if self.steps and self.settings.mode != "off":
             running, results = (torch.stack(part, dim=1).cpu() for part in zip(*self.steps, strict=True))
@@ -201,7 +213,7 @@ class Run:
 def steer(model: nn.Module, bundle: Bundle | str | os.PathLike[str], **settings: Any) -> Iterator[Run]:
     """Steer every `model.generate()` in the block. Settings that are not given come from the bundle."""
     bundle, inner = load(bundle), unwrapped(model)
-    run = Run(inner, bundle, bundle.settings.updated(settings))
+    run = Run(inner, bundle, bundle.settings_for(settings))
     bundle.check_model(ModelInfo.of(inner.config))
     if inner in _steered:
         raise LRSError("this model is already inside an lrs.steer block; blocks cannot be nested")

@@ -2,3 +2,4 @@
 
 KEY = "latent_steering"
 """in `additional_config`, on outputs and in responses"""
+DEFAULTS_KEY = "latent_steering_defaults"

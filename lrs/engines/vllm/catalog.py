@@ -22,6 +22,7 @@ class Served:
     layer: int
     settings: Settings
     scorer: Scorer
+    has_gate: bool
 
 
 class Choice(NamedTuple):
@@ -31,6 +32,10 @@ class Choice(NamedTuple):
     bundle: Served
     settings: Settings
     per_token: bool
+
+    @property
+    def is_gated(self) -> bool:
+        return self.bundle.has_gate and self.settings.asks_gate
 
 
 class Catalog:
@@ -59,7 +64,7 @@ class Catalog:
             raise LRSError(f"{PREFIX}trace must be 0 or 1; got {per_token!r:.60}")
         position = names.index(name)
         bundle = self.bundles[position]
-        settings = bundle.settings.updated(given, PREFIX) if given else bundle.settings
+        settings = bundle.settings.resolved(given, bundle.has_gate, PREFIX)
         return Choice(position, bundle, settings, bool(per_token))
 
 

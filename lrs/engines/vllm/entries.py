@@ -2,11 +2,13 @@
 
 Lists of integers cost the least to append, pickle and send. A request's entry `i` comes from
 the step that sampled its token `i`: it has that token's confidence, and the reward and gate
-of token `i - 1`, which the step read.
+of token `i - 1`, which the step read. The first step reads the prompt, which has no reward, so
+its gate is set if the request is out of scope.
 """
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -30,8 +32,16 @@ def pack(results: Tensor, confidence: Tensor) -> Tensor:
     return torch.stack([signed, confidence], dim=1).view(torch.int64)[:, 0]
 
 
+def _signed_reward(entry: int) -> float:
+    return struct.unpack_from("f", struct.pack("q", entry))[0]
+
+
 def reward_of(entry: int) -> float:
-    return abs(struct.unpack_from("f", struct.pack("q", entry))[0])
+    return abs(_signed_reward(entry))
+
+
+def is_in_scope(first_entry: int) -> bool:
+    return math.copysign(1, _signed_reward(first_entry)) > 0
 
 
 def unpack(entries: Sequence[int]) -> Entries:

@@ -35,12 +35,17 @@ class Record:
         if self.choice.settings.stop_below:
             self.watch = Watch(self.choice.bundle.scorer, self.choice.settings.stop_below)
 
+    def is_scored(self) -> bool:
+        return bool(self.entries) and entries.is_in_scope(self.entries[0])
+
     def finish(self, dropped: bool = False) -> dict[str, Any]:
         if self.result is None:
             # The mode that ran: an engine core without the bundle sends no entries.
             mode = self.choice.settings.mode if self.entries else "off"
-            past = entries.unpack(self.entries if mode != "off" else ())
-            trace = Trace(mode, past.reward.tolist(), past.fired.tolist(), self.choice.bundle.scorer, dropped)
+            is_scored = mode != "off" and self.is_scored()
+            past = entries.unpack(self.entries if is_scored else ())
+            scorer = self.choice.bundle.scorer
+            trace = Trace(mode, past.reward.tolist(), past.fired.tolist(), scorer, dropped, in_scope=is_scored)
             self.result = trace.summary(self.choice.per_token)
             if self.choice.per_token:
                 self.result["confidence"] = past.confidence.tolist()
@@ -76,7 +81,7 @@ def receive(outputs: list[Any], states: dict[str, Any]) -> set[str]:
         for state, entry in zip(map(states.get, request_ids), values, strict=True):
             if state is not None:
                 record = state.lrs_record
-                if record.watch and record.entries and record.watch.gives_up(entries.reward_of(entry)):
+                if record.watch and record.is_scored() and record.watch.gives_up(entries.reward_of(entry)):
                     hopeless.add(state.request_id)
                 record.entries.append(entry)
     return hopeless

@@ -8,7 +8,8 @@ import importlib
 import sys
 from typing import Any
 
-from lrs.engines.vllm import KEY, hooks
+from lrs.engines.vllm import DEFAULTS_KEY, KEY, hooks
+from lrs.errors import LRSError
 
 
 @functools.cache
@@ -25,19 +26,26 @@ def register() -> None:
 
 def _add_cli_args(original: Any, *args: Any, **kwargs: Any) -> Any:
     parser = original(*args, **kwargs)
-    parser.add_argument_group("LatentSteering").add_argument(
+    group = parser.add_argument_group("LatentSteering")
+    group.add_argument(
         "--latent-steering",
         metavar="BUNDLE",
         help="Steer with a bundle: a shipped name, a folder or a Hub id. "
         "Give several as a=BUNDLE,b=BUNDLE; the first is the default.",
+    )
+    group.add_argument(
+        "--latent-steering-defaults",
+        metavar="JSON",
+        help='Settings for requests that do not give their own. With {"mode": "off"}, a request must opt in.',
     )
     return parser
 
 
 def _from_cli_args(original: Any, cls: type, args: Any, *rest: Any, **kwargs: Any) -> Any:
     engine_args = original(cls, args, *rest, **kwargs)
-    if getattr(args, KEY, None) is not None:
-        engine_args.additional_config = {**engine_args.additional_config, KEY: getattr(args, KEY)}
+    for key in (KEY, DEFAULTS_KEY):
+        if getattr(args, key, None) is not None:
+            engine_args.additional_config = {**engine_args.additional_config, key: getattr(args, key)}
     return engine_args
 
 
@@ -49,6 +57,8 @@ def _create_engine_config(original: Any, engine_args: Any, *args: Any, **kwargs:
         from lrs.engines.vllm.startup import create_steering_config
 
         config = create_steering_config(engine_args, lambda: original(engine_args, *args, **kwargs))
+    elif isinstance(additional, dict) and additional.get(DEFAULTS_KEY) is not None:
+        raise LRSError("--latent-steering-defaults needs a bundle: add --latent-steering BUNDLE")
     else:
         config = original(engine_args, *args, **kwargs)
         if hooks.moved(*groups):

@@ -9,6 +9,7 @@ from typing import Any
 
 from lrs.engines.vllm import KEY, hooks
 from lrs.engines.vllm.catalog import Catalog
+from lrs.engines.vllm.entries import is_in_scope
 from lrs.errors import LRSError
 
 
@@ -21,7 +22,7 @@ def _preprocess_add_request(original: Any, core: Any, request: Any) -> Any:
         raise LRSError("latent steering cannot be combined with streaming input")
     choice = catalog.choose(getattr(request.sampling_params, "extra_args", None))
     prepared, wave = original(core, request)
-    prepared.lrs_history = array("q")
+    prepared.lrs_history, prepared.lrs_in_scope = array("q"), True
     if choice.settings.mode == "steer":
         prepared.lrs_cache_salt = uuid.uuid4().hex
     return prepared, wave
@@ -30,7 +31,7 @@ def _preprocess_add_request(original: Any, core: Any, request: Any) -> Any:
 def _block_hash_extra_keys(original: Any, request: Any, start: int, end: int, *args: Any) -> Any:
     """Blocks past a steered request's prompt are its own. Prompt blocks stay shared."""
     keys, next_input = original(request, start, end, *args)
-    if end > request.num_prompt_tokens and (salt := getattr(request, "lrs_cache_salt", None)):
+    if end > request.num_prompt_tokens and (salt := getattr(request, "lrs_cache_salt", None)) and request.lrs_in_scope:
         keys = (*(keys or ()), (KEY, salt))
     return keys, next_input
 
@@ -66,17 +67,28 @@ class SteeringScheduler:
         _install()
         super().__init__(*args, **kwargs)
         self.lrs_catalog = Catalog(self.vllm_config.additional_config)
+        self._lrs_verdicts: dict[str, bool] = {}
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         output = super().schedule(*args, **kwargs)  # type: ignore[misc]
         for new in output.scheduled_new_reqs:  # a resumed request reaches the worker as new
             new.lrs_history = self.requests[new.req_id].lrs_history[:]
+        if self._lrs_verdicts and output.total_num_scheduled_tokens:
+            # Only one worker's results reach the host, so all of them hear the scope gate's verdicts from here.
+            output.lrs_verdicts, self._lrs_verdicts = self._lrs_verdicts, {}
         return output
 
     def update_from_output(self, scheduler_output: Any, model_runner_output: Any, *args: Any, **kwargs: Any) -> Any:
+        entries: Any = getattr(model_runner_output, "lrs_entries", None)
+        judged = {entries[0][index]: entries[1][index] for index in getattr(model_runner_output, "lrs_judged", ())}
+        for name in judged.keys() & self.requests.keys():  # first, as this step's token may complete a block
+            self.requests[name].lrs_in_scope = is_in_scope(judged[name])
         batches = super().update_from_output(scheduler_output, model_runner_output, *args, **kwargs)  # type: ignore[misc]
-        if entries := getattr(model_runner_output, "lrs_entries", None):
+        if entries:
             deliver(entries, batches, self.requests)
+        for name in judged.keys() & self.requests.keys():
+            if self.requests[name].lrs_history:  # else its token was discarded, and it will be judged again
+                self._lrs_verdicts[name] = self.requests[name].lrs_in_scope
         return batches
 
 

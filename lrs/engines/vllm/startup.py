@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -9,10 +10,11 @@ from dataclasses import asdict
 from typing import Any
 
 from lrs import __version__
-from lrs.core.bundle import ModelInfo
+from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.bundle_files import checksum, load
-from lrs.engines.vllm import KEY, hooks
-from lrs.engines.vllm.catalog import CATALOG_KEY, Served
+from lrs.core.settings import Settings
+from lrs.engines.vllm import DEFAULTS_KEY, KEY, hooks
+from lrs.engines.vllm.catalog import CATALOG_KEY, PREFIX, Served
 from lrs.errors import LRSError
 
 NAME = r"[\w.-]+"
@@ -29,6 +31,20 @@ def parse_bundles(value: Any) -> dict[str, str]:
     if len(dict(pairs)) < len(pairs):
         raise LRSError(f"--latent-steering gives one name to two bundles: {value}")
     return {str(name): os.fspath(source) for name, source in pairs}
+
+
+def served_settings(bundle: Bundle, defaults: Any) -> Settings:
+    """The bundle's settings under the server's defaults: a dict or its JSON, with or without the keys' prefix."""
+    try:
+        given = json.loads(defaults) if isinstance(defaults, str) else defaults
+        if not isinstance(given, dict):
+            raise LRSError(f"""it takes a JSON object such as {{"mode": "off"}}; got {defaults!r:.60}""")
+        changes = {str(name).removeprefix(PREFIX): value for name, value in given.items()}
+        bundle.settings_for(changes)
+        # Not yet resolved: a request may still set the scope.
+        return bundle.settings.updated(changes)
+    except ValueError as error:
+        raise LRSError(f"--latent-steering-defaults: {error}") from None
 
 
 def unsupported(config: Any) -> list[str]:
@@ -64,14 +80,16 @@ def hub_name(model: str) -> str:
 def create_steering_config(engine_args: Any, create: Callable[[], Any]) -> Any:
     sources = parse_bundles(engine_args.additional_config[KEY])
     bundles = {name: load(source) for name, source in sources.items()}
+    defaults = engine_args.additional_config.get(DEFAULTS_KEY)
     served = [
         Served(
             name,
             os.path.abspath(sources[name]) if os.path.isdir(sources[name]) else sources[name],
             checksum(sources[name]),
             bundle.layer,
-            bundle.settings,
+            served_settings(bundle, {} if defaults is None else defaults),
             bundle.scorer,
+            bool(bundle.scope_gate),
         )
         for name, bundle in bundles.items()
     ]

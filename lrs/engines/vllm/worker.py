@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import dis
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from vllm.distributed import get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
+from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import checksum, load
 from lrs.core.settings import Settings
 from lrs.core.site import NOT_RUN, Site, split_output, top_probability
@@ -29,16 +31,18 @@ class SteeredOutput(ModelRunnerOutput):
     """vLLM's class has slots, so the entries travel in a subclass."""
 
     lrs_entries: tuple[list[str], list[int]] | None = None
+    lrs_judged: Sequence[int] = ()
+    """which of the entries hold a scope gate's verdict"""
 
 
 class PendingOutput(AsyncModelRunnerOutput):
-    def __init__(self, inner: Any, request_ids: list[str], entries: Tensor) -> None:
-        self.inner, self.request_ids, self.entries = inner, request_ids, entries
+    def __init__(self, inner: Any, request_ids: list[str], judged: list[int], entries: Tensor) -> None:
+        self.inner, self.request_ids, self.judged, self.entries = inner, request_ids, judged, entries
 
     def get_output(self) -> SteeredOutput:
         output = self.inner.get_output()
         fields = {name: getattr(output, name) for name in _OUTPUT_FIELDS}
-        return SteeredOutput(**fields, lrs_entries=(self.request_ids, self.entries.tolist()))
+        return SteeredOutput(**fields, lrs_entries=(self.request_ids, self.entries.tolist()), lrs_judged=self.judged)
 
     def get_kv_connector_output(self) -> Any:
         return self.inner.get_kv_connector_output()
@@ -71,6 +75,12 @@ def _attach(layer: nn.Module, key: str) -> None:
     layer.forward = followed_by(layer.forward, steer)
 
 
+def _open(served: Served) -> Bundle:
+    if checksum(served.source) != served.checksum:
+        raise LRSError(f"bundle {served.source!r} differs on this worker from the one that the server opened")
+    return load(served.source)
+
+
 class SteeringWorker:
     """Mixed into whichever worker class vLLM chose for the platform."""
 
@@ -85,32 +95,35 @@ class SteeringWorker:
         text_stack = model.get_language_model() if hasattr(model, "get_language_model") else model
         layers = decoder_layers(text_stack, config.model_config.hf_text_config.num_hidden_layers)
         self.lrs_catalog = Catalog(config.additional_config)
-        sites = [self._lrs_site(served) for served in self.lrs_catalog.bundles]
+        bundles = [_open(served) for served in self.lrs_catalog.bundles]
+        sites = [self._lrs_site(*pair) for pair in zip(self.lrs_catalog.bundles, bundles, strict=True)]
         for served, site in zip(self.lrs_catalog.bundles, sites, strict=True):
             _attach(layers[served.layer], site.key)
-        self.lrs_rows = Rows(sites, config.scheduler_config.max_num_seqs)
-        self._lrs_pending: tuple[list[str], Tensor] | None = None
+        self.lrs_rows = Rows(sites, [bundle.scope_gate for bundle in bundles], config.scheduler_config.max_num_seqs)
+        self._lrs_pending: tuple[list[str], list[int], Tensor] | None = None
         self._lrs_plain_dummy_run = runner._dummy_run
         hooks.wrap(runner, "prepare_inputs", self._lrs_prepare_inputs)
         hooks.wrap(runner, "_dummy_run", self._lrs_dummy_run)
         hooks.wrap(runner.model_state, "compute_sample_logits", self._lrs_compute_logits)
 
-    def _lrs_site(self, served: Served) -> Site:
+    def _lrs_site(self, served: Served, bundle: Bundle) -> Site:
         config = self.vllm_config
-        if checksum(served.source) != served.checksum:
-            raise LRSError(f"bundle {served.source!r} differs on this worker from the one that the server opened")
         rows = max(
             config.scheduler_config.max_num_batched_tokens, config.compilation_config.max_cudagraph_capture_size or 0
         )
         # Cached graphs hold the key, so it must be the same in every run.
         key = f"vllm-{served.name}-{served.checksum}"
-        return Site(load(served.source).network, self.model_runner.device, rows, key)
+        return Site(bundle.network, self.model_runner.device, rows, key, config.scheduler_config.max_num_seqs)
 
     def _lrs_prepare_inputs(self, original: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         batch = original(scheduler_output, *args, **kwargs)
+        slots = self.model_runner.req_states.req_id_to_index
+        for name, in_scope in getattr(scheduler_output, "lrs_verdicts", {}).items():
+            if name in slots:
+                self.lrs_rows.settle(slots[name], in_scope)
         for request in scheduler_output.scheduled_new_reqs:
             self.lrs_rows.admit(
-                self.model_runner.req_states.req_id_to_index[request.req_id],
+                slots[request.req_id],
                 self.lrs_catalog.choose(getattr(request.sampling_params, "extra_args", None)),
                 request.prompt_len,
                 getattr(request, "lrs_history", ()),  # vLLM's warm-up requests bypass the scheduler
@@ -125,7 +138,11 @@ class SteeringWorker:
     def _lrs_compute_logits(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         logits = original(*args, **kwargs)
         if (batch := self.lrs_rows.batch) is not None:
-            self._lrs_pending = batch.req_ids, self.lrs_rows.after_forward(top_probability(logits))
+            self._lrs_pending = (
+                batch.req_ids,
+                self.lrs_rows.judged,
+                self.lrs_rows.after_forward(top_probability(logits)),
+            )
         return logits
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Training the gate that tells a bundle's own kind of request from all others."""
