@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from lrs.core.bundle_files import save as save
     from lrs.core.settings import Settings as Settings
     from lrs.core.trace import Trace as Trace
-    from lrs.engines.hf.states import score as score
+    from lrs.engines.hf.score import score as score
     from lrs.engines.hf.steer import steer as steer
     from lrs.errors import LRSError as LRSError
     from lrs.errors import LRSWarning as LRSWarning
@@ -31,7 +31,7 @@ _HOMES = {
     "load": "core.bundle_files",
     "push": "core.bundle_files",
     "save": "core.bundle_files",
-    "score": "engines.hf.states",
+    "score": "engines.hf.score",
     "solve": "metacognition.solve",
     "steer": "engines.hf.steer",
     "view": "evaluation.view",

@@ -13,6 +13,7 @@ from lrs.core.network import Network
 from lrs.core.prompt import PromptStyle
 from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
+from lrs.core.signature import Signature
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError, LRSWarning
 
@@ -68,12 +69,13 @@ class Bundle:
     """the thresholds of `lrs solve`, for attempts made in mode score or steer"""
     name: str = "unsaved"
     scope_gate: ScopeGate | None = field(default=None, repr=False)
+    signature: Signature | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.model.check_layer(self.layer)
         self.network.check(self.model.hidden_size)
-        if self.scope_gate:
-            self.scope_gate.check(self.model.hidden_size)
+        for part in filter(None, (self.scope_gate, self.signature)):
+            part.check(self.model.hidden_size)
 
     @property
     def steering(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from lrs.core.reward import Dense, RewardModel
 from lrs.core.sae import SAE
 from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
+from lrs.core.signature import Signature
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError
 from lrs.files import write_folder
@@ -113,6 +114,7 @@ def _assemble(config: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
         seen_problems=frozenset(tensors["seen_problems"].tolist()),
         voting=dict(config["voting"]),
         scope_gate=ScopeGate(**gate) if (gate := under("scope")) else None,
+        signature=Signature(**signature) if (signature := under("signature")) else None,
     )
 
 
@@ -129,8 +131,8 @@ def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
     check_destination(Path(folder))
     network = bundle.network
     tensors = network.tensors() | {"seen_problems": torch.tensor(sorted(bundle.seen_problems), dtype=torch.int64)}
-    if bundle.scope_gate:
-        tensors |= {f"scope.{name}": tensor for name, tensor in vars(bundle.scope_gate).items()}
+    for prefix, part in (("scope", bundle.scope_gate), ("signature", bundle.signature)):
+        tensors |= {f"{prefix}.{name}": tensor for name, tensor in vars(part).items()} if part else {}
     weights = safetensors.torch.save(
         {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     )

@@ -21,6 +21,7 @@ from lrs.core.site import Site, split_output
 from lrs.core.trace import Trace, Watch
 from lrs.engines.hf.decode import decode
 from lrs.engines.hf.grammar import Grammars, Vocabulary
+from lrs.engines.hf.signature import check_bundle
 from lrs.engines.hf.states import decoder_layer
 from lrs.engines.layers import followed_by, replaced
 from lrs.engines.protocol import Completion, Recording, Sampling
@@ -44,7 +45,7 @@ class HFEngine:
         self.model, self.tokenizer, self.bundle = model, tokenizer, bundle
         self.batch_size, self.recording = batch_size, recording
         if bundle is not None:
-            bundle.check_model(ModelInfo.of(model.config))
+            check_bundle(model, bundle)
         configured = model.generation_config.eos_token_id
         stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
         self.stop_ids = [token for token in stops if token is not None]

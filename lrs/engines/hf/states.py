@@ -1,19 +1,17 @@
-"""Hidden states and rewards of existing text."""
+"""Hidden states of existing text."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from lrs.core.bundle import Bundle, ModelInfo
-from lrs.core.bundle_files import load
+from lrs.core.bundle import ModelInfo
 from lrs.core.site import split_output
 from lrs.engines.layers import decoder_layers, followed_by, replaced
 from lrs.errors import LRSError
@@ -23,17 +21,6 @@ PASS_TOKENS = {"cpu": 1024, "cuda": 16384}
 
 class _LayerReached(Exception):
     pass
-
-
-class TokenScores(NamedTuple):
-    """One entry per token after the prompt."""
-
-    reward: Tensor
-    codes: Tensor
-    gradient: Tensor
-    """at the codes: the direction that steering would take"""
-    score: float | None
-    """leaves out the last token, as a trace does"""
 
 
 def unwrapped(model: nn.Module) -> PreTrainedModel:
@@ -79,22 +66,3 @@ def each_layer_states(
         batch = order[-size:]
         del order[-size:]
         yield from zip(batch, layer_states(model, layer, [sequences[index] for index in batch]), strict=True)
-
-
-def score(
-    model: nn.Module, bundle: Bundle | str | os.PathLike[str], input_ids: Tensor | Sequence[int], prompt_length: int
-) -> TokenScores:
-    """Rewards, codes and gradients of one unpadded sequence, whose first `prompt_length` tokens are its prompt."""
-    bundle, inner = load(bundle), unwrapped(model)
-    bundle.check_model(ModelInfo.of(inner.config))
-    ids = torch.atleast_2d(torch.as_tensor(input_ids))
-    if ids.dim() != 2 or len(ids) != 1:
-        raise LRSError(f"lrs.score takes one sequence; input_ids has shape {tuple(ids.shape)}")
-    if not 0 <= prompt_length < ids.shape[1]:
-        raise LRSError(f"prompt_length must be from 0 to {ids.shape[1] - 1} for these ids; got {prompt_length}")
-    (states,) = layer_states(inner, bundle.layer, ids.tolist())
-    codes, _ = bundle.network.sae.encode(states[prompt_length:].cpu())
-    reward_model = bundle.network.reward
-    features, tape = reward_model.forward(codes)
-    reward = reward_model.logit(features).sigmoid()
-    return TokenScores(reward, codes, reward_model.gradient(tape), bundle.scorer(reward[:-1].tolist()))

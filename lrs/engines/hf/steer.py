@@ -14,12 +14,13 @@ import torch
 from torch import Tensor, nn
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
-from lrs.core.bundle import Bundle, ModelInfo
+from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
 from lrs.core.network import moved
 from lrs.core.settings import Settings
 from lrs.core.site import NOT_RUN, Site, split_output, top_probability
 from lrs.core.trace import Trace, Watch
+from lrs.engines.hf.signature import check_bundle
 from lrs.engines.hf.states import decoder_layer, unwrapped
 from lrs.engines.layers import followed_by, replaced
 from lrs.errors import LRSError
@@ -214,7 +215,7 @@ def steer(model: nn.Module, bundle: Bundle | str | os.PathLike[str], **settings:
     """Steer every `model.generate()` in the block. Settings that are not given come from the bundle."""
     bundle, inner = load(bundle), unwrapped(model)
     run = Run(inner, bundle, bundle.settings_for(settings))
-    bundle.check_model(ModelInfo.of(inner.config))
+    check_bundle(inner, bundle)
     if inner in _steered:
         raise LRSError("this model is already inside an lrs.steer block; blocks cannot be nested")
     with ExitStack() as undo:

@@ -1,0 +1,46 @@
+"""`lrs.score`: the rewards of existing text."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from lrs.core.bundle import Bundle
+from lrs.core.bundle_files import load
+from lrs.engines.hf.signature import check_bundle
+from lrs.engines.hf.states import layer_states, unwrapped
+from lrs.errors import LRSError
+
+
+class TokenScores(NamedTuple):
+    """One entry per token after the prompt."""
+
+    reward: Tensor
+    codes: Tensor
+    gradient: Tensor
+    """at the codes: the direction that steering would take"""
+    score: float | None
+    """leaves out the last token, as a trace does"""
+
+
+def score(
+    model: nn.Module, bundle: Bundle | str | os.PathLike[str], input_ids: Tensor | Sequence[int], prompt_length: int
+) -> TokenScores:
+    """Rewards, codes and gradients of one unpadded sequence, whose first `prompt_length` tokens are its prompt."""
+    bundle, inner = load(bundle), unwrapped(model)
+    check_bundle(inner, bundle)
+    ids = torch.atleast_2d(torch.as_tensor(input_ids))
+    if ids.dim() != 2 or len(ids) != 1:
+        raise LRSError(f"lrs.score takes one sequence; input_ids has shape {tuple(ids.shape)}")
+    if not 0 <= prompt_length < ids.shape[1]:
+        raise LRSError(f"prompt_length must be from 0 to {ids.shape[1] - 1} for these ids; got {prompt_length}")
+    (states,) = layer_states(inner, bundle.layer, ids.tolist())
+    codes, _ = bundle.network.sae.encode(states[prompt_length:].cpu())
+    reward_model = bundle.network.reward
+    features, tape = reward_model.forward(codes)
+    reward = reward_model.logit(features).sigmoid()
+    return TokenScores(reward, codes, reward_model.gradient(tape), bundle.scorer(reward[:-1].tolist()))
