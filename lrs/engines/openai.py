@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,12 +21,40 @@ from lrs.engines.vllm.catalog import request_arguments
 from lrs.errors import LRSError, LRSWarning
 
 RETRIES = 5
+ASKS = 3
+"""how often to ask for a reply that the server breaks off"""
+# Servers spell these in many ways. Any other reason, such as "error" or "content_filter", leaves no answer to grade.
+FINISHED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")
+CUT_OFF = ("length", "max_tokens", "model_length", "repetition")
 
 
 def api_key(url: str) -> str:
     """OpenAI's own key goes to OpenAI alone, never to whichever server a command names."""
     is_openai = url.startswith("https://api.openai.com/")
     return os.environ.get("LRS_API_KEY") or (is_openai and os.environ.get("OPENAI_API_KEY")) or "none"
+
+
+def _text(content: Any, kind: str = "text") -> str:
+    """Content is text, or a list of typed parts."""
+    if isinstance(content, str):
+        return content if kind == "text" else ""
+    return "".join(_text(part.get(kind)) for part in content or () if str(part.get("type")).endswith(kind))
+
+
+def _completion(reply: dict[str, Any]) -> Completion:
+    choice = reply["choices"][0]
+    message, result = choice["message"], dict(choice.get(KEY) or {})
+    text = _text(message.get("content")) or _text(message.get("refusal"))
+    reasoning = _text(message.get("reasoning") or message.get("reasoning_content"))
+    if reasoning := reasoning or _text(message.get("content"), "thinking"):
+        text = f"<think>{reasoning}" + (f"</think>{text}" if text.strip() else "")
+    return Completion(
+        text=text,
+        truncated=choice.get("finish_reason") in CUT_OFF or text.rfind("<think>") > text.rfind("</think>"),
+        tokens=(reply.get("usage") or {}).get("completion_tokens") or 0,
+        confidence=result.pop("confidence", None),
+        steering=result,
+    )
 
 
 class OpenAIEngine:
@@ -36,15 +65,8 @@ class OpenAIEngine:
         self.client = openai.OpenAI(base_url=url, api_key=api_key(url), max_retries=RETRIES, timeout=timeout)
         self.concurrency = concurrency or CONCURRENT_REQUESTS
         self._takes_schemas = True
-        self.model = model or self.call(self.client.models.list).data[0].id
-
-    def call(self, method: Any, **arguments: Any) -> Any:
-        try:
-            return method(**arguments)
-        except openai.OpenAIError as error:
-            # Some servers quote the key that they refuse.
-            cause = str(error) if self.client.api_key == "none" else str(error).replace(self.client.api_key, "[key]")
-            raise LRSError(f"the server at {self.client.base_url.host} failed: {cause:.400}") from None
+        self._limit_name = "max_tokens"
+        self.model = model or self._first_model()
 
     def generate(
         self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
@@ -71,10 +93,45 @@ class OpenAIEngine:
     def _has_bundle(self) -> bool:
         """A server with a bundle steers by default, and one without refuses our keys, so ask it once."""
         hello = Chat(({"role": "user", "content": "Hello"},))
-        return bool(self._complete(hello, Sampling(max_tokens=1), 0, None).steering)
+        # Some reasoning models refuse any other temperature.
+        return bool(self._complete(hello, Sampling(max_tokens=1, temperature=1.0), 0, None).steering)
+
+    def _failure(self, cause: str) -> LRSError:
+        # Some servers quote the key that they refuse.
+        cause = cause if self.client.api_key == "none" else cause.replace(self.client.api_key, "[key]")
+        return LRSError(f"the server at {self.client.base_url.host} {cause:.400}")
+
+    @contextlib.contextmanager
+    def _reading(self, method: Any, wanted: str, **arguments: Any) -> Iterator[Any]:
+        """The JSON of a call's reply. One that lacks what the block reads from it is reported."""
+        try:
+            response = method(**arguments).http_response
+        except openai.OpenAIError as error:
+            raise self._failure(f"failed: {error}") from None
+        try:
+            yield response.json()
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise self._failure(f"sent no {wanted}: its reply was {response.text.strip() or 'blank'}") from None
+
+    def _first_model(self) -> str:
+        with self._reading(self.client.models.with_raw_response.list, "model's name, so name one") as reply:
+            return reply["data"][0]["id"]
+
+    def _send(self, limit: int, **arguments: Any) -> Any:
+        """Older servers know only `max_tokens`, and may ignore the newer name, so that one waits to be asked for."""
+        create: Any = self.client.chat.completions.with_raw_response.create
+        name = self._limit_name
+        try:
+            return create(**arguments, **{name: limit})
+        except openai.BadRequestError as error:
+            if name != "max_tokens" or "max_completion_tokens" not in str(error):
+                raise
+        reply = create(**arguments, max_completion_tokens=limit)
+        self._limit_name = "max_completion_tokens"
+        return reply
 
     def _create(self, schema: dict[str, Any] | None, **arguments: Any) -> Any:
-        create = functools.partial(self.client.chat.completions.create, **arguments)
+        create = functools.partial(self._send, **arguments)
         if schema is None or not self._takes_schemas:
             return create()
         try:
@@ -89,32 +146,24 @@ class OpenAIEngine:
         extra: dict[str, Any] = {"vllm_xargs": request_arguments(steering)} if steering else {}
         if chat.template_arguments():
             extra["chat_template_kwargs"] = chat.template_arguments()
-        reply = self.call(
-            self._create,
-            schema=chat.schema,
-            model=self.model,
-            messages=list(chat.messages),
-            max_tokens=sampling.max_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            seed=sampling.seed_for(index),
-            extra_body=extra,
-        )
-        if not getattr(reply, "choices", None):
-            raise LRSError(f"the server at {self.client.base_url.host} sent a reply with no choices")
-        choice = reply.choices[0]
-        result = dict(getattr(choice, KEY, None) or {})
-        if steering is not None and steering.mode != "off" and not result:
+        request = {
+            "schema": chat.schema,
+            "model": self.model,
+            "messages": list(chat.messages),
+            "limit": sampling.max_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "seed": sampling.seed_for(index),
+            "extra_body": extra,
+        }
+        for _ in range(ASKS):
+            with self._reading(self._create, "chat completion", **request) as reply:
+                if (reason := reply["choices"][0].get("finish_reason")) in FINISHED + CUT_OFF:
+                    completion = _completion(reply)
+                    break
+        else:
+            prompt = chat.messages[-1]["content"]
+            raise self._failure(f"broke off its reply {ASKS} times (finish_reason {reason!r}) to {prompt!r:.100}")
+        if steering is not None and steering.mode != "off" and not completion.steering:
             raise LRSError("the server ignored the steering settings: start it with --latent-steering")
-        text = choice.message.content or ""
-        if reasoning := getattr(choice.message, "reasoning", None) or getattr(
-            choice.message, "reasoning_content", None
-        ):
-            text = f"<think>{reasoning}</think>{text}"
-        return Completion(
-            text=text,
-            truncated=choice.finish_reason == "length",
-            tokens=reply.usage.completion_tokens if reply.usage else 0,
-            confidence=result.pop("confidence", None),
-            steering=result,
-        )
+        return completion
