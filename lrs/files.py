@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-PARTIAL = ".partial"
+PARTIAL, COMMITTED = ".partial", ".committed"
 
 
 def _write_synced(path: Path, content: bytes) -> None:
@@ -47,22 +47,40 @@ def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
 
 
 def write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Write all of `files` or none. Other files in an existing folder stay."""
+    """Write all of `files` or none, as `read_folder` sees them. Other files in an existing folder stay.
+
+    One rename commits them to a hidden folder inside it, from which they then move out one by one.
+    """
     folder = folder.resolve()
-    staged = _staging_path(folder / "files" if folder.is_dir() else folder)
+    target = folder / COMMITTED if folder.is_dir() else folder
+    settle(folder)
+    staged = _staging_path(target)
     try:
         staged.mkdir()
         for name, content in files.items():
             _write_synced(staged / name, content)
-        if folder.is_dir():
-            for name in files:
-                (staged / name).replace(folder / name)
-        else:
-            staged.rename(folder)
+        staged.rename(target)
+        settle(folder)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(folder)) from None
     finally:
         shutil.rmtree(staged, ignore_errors=True)
+
+
+def settle(folder: Path) -> None:
+    """Move the files of a committed write into place."""
+    if (committed := folder / COMMITTED).is_dir() and not committed.is_symlink():
+        for path in committed.iterdir():
+            path.replace(folder / path.name)
+        committed.rmdir()
+
+
+def read_folder(folder: Path, name: str) -> bytes:
+    """A file as the last committed write left it."""
+    try:
+        return (folder / COMMITTED / name).read_bytes()
+    except FileNotFoundError:
+        return (folder / name).read_bytes()
 
 
 def digest(job: Any) -> str:

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.card import card
+from lrs.core.layout import BUNDLE, check_layout
 from lrs.core.network import Network
 from lrs.core.prompt import PromptStyle
 from lrs.core.reward import Dense, RewardModel
@@ -26,7 +28,8 @@ from lrs.core.settings import Settings
 from lrs.core.signature import Signature
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError
-from lrs.files import write_folder
+from lrs.files import read_folder, settle, write_folder
+from lrs.locks import locked
 
 FORMAT_VERSION = 2
 CONFIG, WEIGHTS, CARD = "config.json", "weights.safetensors", "README.md"
@@ -43,18 +46,18 @@ def locate(name: str | os.PathLike[str]) -> Path:
         return SHIPPED / name
     if path.is_dir():
         return path.resolve()
+    choices = f"Give a bundle's folder, a Hub id, or a shipped name ({', '.join(shipped)})"
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", str(name)) or path.parent.exists():
-        raise LRSError(
-            f"no bundle {str(name)!r}: give a bundle's folder, a Hub id, or a shipped name ({', '.join(shipped)})"
-        )
+        raise LRSError(f"no bundle {str(name)!r}: no such folder. {choices}")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import RepositoryNotFoundError
 
     try:
         return Path(snapshot_download(str(name), allow_patterns=[CONFIG, WEIGHTS]))
-    except (OSError, ValueError) as error:
-        raise LRSError(
-            f"bundle {str(name)!r} is not a folder, and the Hub did not give it ({type(error).__name__})"
-        ) from error
+    except Exception as error:  # the Hub's client also lets through those of its HTTP library
+        is_absent = isinstance(error, RepositoryNotFoundError)
+        doubt = "" if is_absent else f", or the Hub could not be reached ({type(error).__name__})"
+        raise LRSError(f"no bundle {str(name)!r}: no such folder, and not on the Hub{doubt}. {choices}") from error
 
 
 def load(name: str | os.PathLike[str] | Bundle) -> Bundle:
@@ -63,27 +66,50 @@ def load(name: str | os.PathLike[str] | Bundle) -> Bundle:
         return name
     folder = locate(name)
     try:
-        config = json.loads((folder / CONFIG).read_bytes())
-        if config["format_version"] > FORMAT_VERSION:
-            raise LRSError(
-                f"its format is version {config['format_version']}, and this lrs reads up to "
-                f"{FORMAT_VERSION}. Upgrade latent-reward-steering"
-            )
-        weights = (folder / WEIGHTS).read_bytes()
-        if hashlib.sha256(weights).hexdigest() != config["weights_sha256"]:
-            raise LRSError(f"it is damaged: {WEIGHTS} does not match its checksum. Copy or download it again")
-        bundle = replace(_assemble(config, safetensors.torch.load(weights)), name=str(name))
-        bundle.announce()
-        return bundle
+        bundle = replace(_read(folder), name=str(name))
     except LRSError as error:
         raise LRSError(f"cannot open bundle {str(name)!r}: {error}") from None
-    except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise LRSError(f"cannot open bundle {str(name)!r}: it is damaged or is not a bundle ({cause})") from None
+    bundle.announce()
+    return bundle
 
 
 def checksum(name: str) -> str:
-    return json.loads((locate(name) / CONFIG).read_bytes())["weights_sha256"]
+    return json.loads(read_folder(locate(name), CONFIG))["weights_sha256"]
+
+
+class _NewerFormat(LRSError):
+    pass
+
+
+def _read(folder: Path) -> Bundle:
+    try:
+        text = read_folder(folder, CONFIG)
+        config = json.loads(text)
+        check_layout(config, {"format_version": int})
+        if config["format_version"] > FORMAT_VERSION:
+            raise _NewerFormat(
+                f"its format is version {config['format_version']}, and this lrs reads up to "
+                f"{FORMAT_VERSION}. Upgrade latent-reward-steering"
+            )
+        check_layout(config, BUNDLE)
+        weights = read_folder(folder, WEIGHTS)
+        if hashlib.sha256(weights).hexdigest() != config["weights_sha256"]:
+            if read_folder(folder, CONFIG) != text:  # it was saved again between the two reads
+                return _read(folder)
+            raise LRSError(f"{WEIGHTS} does not match its checksum: copy or download it again")
+        bundle = _assemble(config, safetensors.torch.load(weights))
+        _contents(bundle, config)  # what cannot be saved again must not fail only after hours of tuning
+        return bundle
+    except _NewerFormat:
+        raise
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError, SafetensorError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise LRSError(f"it is damaged or is not a bundle ({cause})") from None
+
+
+def _contents(bundle: Bundle, config: dict[str, Any], old_card: str = "") -> dict[str, bytes]:
+    text = json.dumps(config, indent=2, allow_nan=False) + "\n"
+    return {CONFIG: text.encode(), CARD: card(bundle, old_card).encode(errors="replace")}
 
 
 def _assemble(config: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
@@ -118,18 +144,27 @@ def _assemble(config: dict[str, Any], tensors: dict[str, Tensor]) -> Bundle:
     )
 
 
-def check_destination(folder: Path) -> None:
-    """Refuse to write over files that are not a bundle's, such as a model's config.json."""
+def check_destination(folder: Path) -> Bundle | None:
+    """The sound bundle that saving there would replace. Refuses another's files, such as a model's config.json."""
     if folder.exists() and not folder.is_dir():
         raise LRSError(f"{folder} is a file; a bundle needs a folder")
-    if not (folder / WEIGHTS).exists() and any((folder / name).exists() for name in (CONFIG, CARD)):
+    try:
+        return _read(folder)
+    except _NewerFormat as error:
+        raise LRSError(f"cannot write over the bundle in {folder}: {error}") from None
+    except LRSError:
+        pass
+    is_ours = (folder / WEIGHTS).exists()
+    with suppress(OSError, ValueError, TypeError, RecursionError):
+        is_ours = "weights_sha256" in json.loads(read_folder(folder, CONFIG))
+    if not is_ours and any((folder / name).exists() for name in (CONFIG, CARD)):
         raise LRSError(f"{folder} holds a {CONFIG} or {CARD} that is not a bundle's; choose another folder")
+    return None
 
 
 def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
     """Write a bundle's three files, all or none."""
-    check_destination(Path(folder))
-    network = bundle.network
+    folder, network = Path(folder), bundle.network
     tensors = network.tensors() | {"seen_problems": torch.tensor(sorted(bundle.seen_problems), dtype=torch.int64)}
     for prefix, part in (("scope", bundle.scope_gate), ("signature", bundle.signature)):
         tensors |= {f"{prefix}.{name}": tensor for name, tensor in vars(part).items()} if part else {}
@@ -149,10 +184,11 @@ def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
         "voting": bundle.voting,
         "weights_sha256": hashlib.sha256(weights).hexdigest(),
     }
-    text = json.dumps(config, indent=2, allow_nan=False) + "\n"
-    old_card = Path(folder) / CARD
-    new_card = card(bundle, old_card.read_text("utf-8", "replace") if old_card.exists() else "")
-    write_folder(Path(folder), {WEIGHTS: weights, CONFIG: text.encode(), CARD: new_card.encode()})
+    with locked(folder):
+        check_destination(folder)
+        settle(folder)
+        old_card = (folder / CARD).read_text("utf-8", "replace") if (folder / CARD).exists() else ""
+        write_folder(folder, {WEIGHTS: weights} | _contents(bundle, config, old_card))
 
 
 def push(name: str | os.PathLike[str], repository: str, private: bool = True) -> str:
@@ -160,7 +196,8 @@ def push(name: str | os.PathLike[str], repository: str, private: bool = True) ->
     from huggingface_hub import HfApi
 
     load(name)
+    settle(folder := locate(name))
     hub = HfApi()
     address = hub.create_repo(repository, private=private, exist_ok=True)
-    hub.upload_folder(repo_id=address.repo_id, folder_path=locate(name), allow_patterns=[CONFIG, WEIGHTS, CARD])
+    hub.upload_folder(repo_id=address.repo_id, folder_path=folder, allow_patterns=[CONFIG, WEIGHTS, CARD])
     return str(address)

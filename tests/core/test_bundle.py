@@ -1,6 +1,11 @@
 import json
 import math
+import os
+import shutil
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -51,6 +56,10 @@ def test_both_recipes_survive_saving(bundle, tmp_path):
     [
         (lambda config: config.update(format_version=3), "version 3.*Upgrade"),
         (lambda config: config.update(layer=4), "layer 4 is out of range"),
+        (lambda config: config.update(validation=None), "validation must be an object; got null"),
+        (lambda config: config.update(validation={"steering": {}}), "validation.steering lacks 'verdict'"),
+        (lambda config: config.update(training={"loss": math.nan}), "damaged"),
+        (lambda config: config["sae"].pop("unit_norm"), "sae lacks 'unit_norm'"),
         (lambda config: config.pop("sae"), "damaged.*lacks 'sae'"),
         (lambda config: config["settings"].update(step_size=math.nan), "step_size must be a finite number"),
         (lambda config: config["model"].update(hidden_size=64), "has shape"),
@@ -95,21 +104,92 @@ def test_bad_settings_are_refused_by_name(bundle, change):
         bundle.with_settings(**change)
 
 
-def test_a_failed_save_leaves_the_old_bundle_and_no_new_one(bundle, folder, monkeypatch):
-    before, synced = (folder / "config.json").read_bytes(), []
+def fields(value, path=()):
+    yield path, value
+    for key, inner in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        yield from fields(inner, (*path, key))
 
-    def fail_second(descriptor):
-        if len(synced) % 2:
-            synced.clear()
-            raise OSError(28, "No space left on device")
-        synced.append(descriptor)
 
-    monkeypatch.setattr("os.fsync", fail_second)
-    for destination in (folder, folder.with_name("new")):
-        with pytest.raises(OSError, match="No space"):
-            lrs.save(replace(bundle, layer=1, seen_problems=frozenset()), destination)
-    assert lrs.load(folder).layer == 2 and (folder / "config.json").read_bytes() == before
-    assert len(list(folder.parent.rglob("*"))) == 4
+def test_a_field_of_another_type_is_refused_unless_nothing_reads_it(tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "released/1/bundle", tmp_path / "bundle")
+    text, accepted = (folder / "config.json").read_text(), set()
+    for path, value in list(fields(json.loads(text)))[1:]:
+        for wrong in (other for other in (None, "1", True, [], {}) if type(other) is not type(value)):
+            config = parent = json.loads(text)
+            for key in path[:-1]:
+                parent = parent[key]
+            parent[path[-1]] = wrong
+            (folder / "config.json").write_text(json.dumps(config))
+            try:
+                lrs.load(folder)
+                accepted.add(path[-1] if path[-1] in ("signal_used", "candidates") else (path[-1], wrong))
+            except lrs.LRSError as error:
+                assert str(path[0]) in str(error)
+    nullable = {("system", None), ("instruction", "1"), ("thinking", True), ("auroc", None)}
+    assert accepted == nullable | {"signal_used", "candidates"}
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("failure", [Crash(), OSError(28, "No space left on device")])
+def test_a_save_that_stops_at_any_step_leaves_the_old_bundle_or_the_new_one(bundle, tmp_path, monkeypatch, failure):
+    new, found = replace(bundle, layer=1, network=default_network(48, 9, 12, seed=1)), []
+    whole = {(either.layer, either.network.digest()) for either in (bundle, new)}
+
+    def save_until(last, bundle, folder):
+        """Whether the save ended. After a crash, nothing more reaches the disk."""
+        steps = count()
+
+        def failing(call):
+            def step(*arguments, **options):
+                done = next(steps)
+                if done == last or (done > last and isinstance(failure, Crash)):
+                    raise failure
+                return call(*arguments, **options)
+
+            return step
+
+        with monkeypatch.context() as patch:
+            for name in ("fsync", "rename", "replace", "rmdir", "mkdir"):
+                patch.setattr(os, name, failing(getattr(os, name)))
+            with suppress(type(failure)):
+                lrs.save(bundle, folder)
+        return next(steps) <= last
+
+    for last in count():
+        lrs.save(bundle, folder := tmp_path / f"old-{last}")
+        (folder / "notes.txt").write_text("mine")
+        has_ended = save_until(last, new, folder)
+        found.append((lrs.load(folder).layer, lrs.load(folder).network.digest()))
+        save_until(last, bundle, folder)
+        assert {found[-1], (lrs.load(folder).layer, lrs.load(folder).network.digest())} <= whole
+        lrs.save(bundle, folder)
+        assert sorted(os.listdir(folder)) == ["README.md", "config.json", "notes.txt", "weights.safetensors"]
+        save_until(last, new, fresh := tmp_path / f"new-{last}")
+        assert not fresh.exists() or lrs.load(fresh).layer == 1
+        if has_ended:
+            break
+    assert set(found[:-1]) == whole
+
+
+def test_another_programs_files_and_a_newer_bundle_are_not_written_over(bundle, folder):
+    edit(folder, lambda config: config.update(format_version=3))
+    with pytest.raises(lrs.LRSError, match="version 3"):
+        lrs.save(bundle, folder)
+    (folder / "config.json").write_text('{"model_type": "llama"}')
+    with pytest.raises(lrs.LRSError, match="not a bundle's"):
+        lrs.save(bundle, folder)
+
+
+def test_a_mistyped_folder_is_not_reported_as_a_hub_error(monkeypatch):
+    def unreachable(*arguments, **options):
+        raise ConnectionError("a long story")
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
+    with pytest.raises(lrs.LRSError, match="'runs/bundel': no such folder, and not on the Hub"):
+        lrs.load("runs/bundel")
 
 
 def test_saving_again_renews_the_card_and_keeps_the_sections_that_a_user_added(bundle, folder):
