@@ -3,16 +3,30 @@
 import hashlib
 import os
 import re
-import string
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
 from lrs.errors import LRSError
 from lrs.tasks.answers import last_box
-from lrs.tasks.tables import Column, Row, cell_of, read_items, text_of
+from lrs.tasks.cells import Column, Row, cell_of, text_of
+from lrs.tasks.golds import split_worked, with_plain_numbers
+from lrs.tasks.layouts import PROBLEM, REPLY, any_layout, flat, problem_text
+from lrs.tasks.options import LETTERS, Options, choose, options_of
+from lrs.tasks.tables import Table, read_table
 
-PROBLEM = Column("problem", ("problem", "question", "input", "prompt"))
 ANSWER = Column("answer", ("answer", "target", "expected_answer", "final_answer", "correct_answer", "ground_truth"))
+NESTED_ANSWERS = ("reward_model.ground_truth",)
+OPTION_ANSWERS = (
+    "answerkey",
+    "answer_key",
+    "correct_option",
+    "answer_index",
+    "answer_idx",
+    "cop",
+    "gold",
+    "correct",
+    "label",
+)
+"""in a row with options and no usual answer column"""
 SOLUTION = Column("solution", ("solution", "reference_solution"))
 PRESETS = {
     "math500": "HuggingFaceH4/MATH-500:test",
@@ -29,8 +43,20 @@ def _hash(text: str) -> int:
 
 
 def problem_key(text: str) -> int:
-    """Equal for problems that differ only in case, spacing and sentence punctuation."""
+    """Equal for problems that differ only in case, spacing and punctuation. Bundles store it, so it cannot change."""
     return _hash(re.sub(r"[\s,?!:;'\"]|\.(?!\d)", "", text.casefold()))
+
+
+def distinct_key(text: str) -> int:
+    """For telling repeats apart: as `problem_key`, but punctuation among symbols counts, as in 5! and gcd(1,23)."""
+    tokens = ["start", *re.findall(r"\d*\.?\d+|[^\W\d]+|\S", text.casefold()), "end"]
+    is_word = [len(token) > 1 and token.isalpha() for token in tokens]
+    kept = [
+        token
+        for n, token in enumerate(tokens)
+        if token not in ",?!:;'\"." or not (is_word[n - 1] or (is_word[n + 1] and token not in "!'"))
+    ]
+    return _hash(" ".join(kept))
 
 
 def family_key(text: str) -> int:
@@ -47,42 +73,52 @@ class Problem:
     """a worked solution, if the file has one"""
 
 
-def gold_answer(row: Row, column: Column) -> tuple[str, str]:
-    """The final answer, and the worked solution that it ends, if any (as in GSM8K)."""
-    cell = cell_of(row, column)
-    worked = re.fullmatch(r"(?:.*####|.*\nA:)(.*)", cell, re.DOTALL)
-    answer = worked[1].strip() if worked else cell
-    if not answer:
+def answer_column_of(row: Row, answer: Column, option_answers: tuple[str, ...] = OPTION_ANSWERS) -> Column:
+    """The usual names, or where the row has none of them, the first of the rarer ones."""
+    if answer.chosen or answer.present(row.cells):
+        return answer
+    rare = [name for name in NESTED_ANSWERS + option_answers if name in row.cells]
+    return answer._replace(names=(rare[0],)) if rare and (rare[0] in NESTED_ANSWERS or options_of(row)) else answer
+
+
+def _shuffled(row: Row, answer: str, text: str) -> Row:
+    """GPQA and SciQ list the wrong options apart, so mix the right one in, the same way every time."""
+    is_wrong = re.compile(r"(?:incorrect_answer|distractor)_?\d+").fullmatch
+    wrong = [option for name, cell in row.cells.items() if is_wrong(name) and (option := text_of(cell))]
+    if not (wrong and answer):
+        return row
+    return row._replace(cells=row.cells | {"choices": sorted([answer, *wrong], key=lambda o: _hash(text + o))})
+
+
+def posed(table: Table, texts: list[str], answers: list[str]) -> list[tuple[Problem, Options | None]]:
+    """With any options listed under the text, and the answer as a letter or a plainly spelled number."""
+    rows = table.map(_shuffled, answers, texts)
+    answers = [
+        answer if row is old else LETTERS[min(row.cells["choices"].index(answer), len(LETTERS) - 1)]
+        for row, old, answer in zip(rows, table.rows, answers, strict=True)
+    ]
+    options, answers = choose(table._replace(rows=rows), answers)
+    return [
+        (Problem("\n".join([text, "", *found.lines()]) if found and not found.are_in(text) else text, answer), found)
+        for text, found, answer in zip(texts, options, with_plain_numbers(table, answers), strict=True)
+    ]
+
+
+def _answer_and_solution(row: Row, column: Column, need_answer: bool) -> tuple[str, str]:
+    column = answer_column_of(row, column)
+    # An instruction's output is a solution to learn from, but nothing says that it is right enough to be a gold.
+    names = [*SOLUTION.present(row.cells), REPLY, *(() if need_answer else ("output", "completion"))]
+    cells = [cell[0] if isinstance(cell := row.cells.get(name), list) and cell else cell for name in names]
+    solution = next((text for cell in cells if isinstance(cell, str) and (text := text_of(cell))), "")
+    if not column.chosen and not column.present(row.cells):
+        ending, worked = split_worked(solution)
+        is_bare = solution == row.cells.get(REPLY) and len(solution.split()) == 1
+        if answer := last_box(solution) or (ending if (worked and "\n" not in ending) or is_bare else ""):
+            return answer, "" if is_bare and answer == solution else solution
+    answer, worked = split_worked(cell_of(row, column, required=need_answer or bool(column.chosen)))
+    if need_answer and not answer:
         raise LRSError("the answer is empty")
-    if re.fullmatch(r"#(N/A|[A-Z/0]{3,5}[!?])", answer):
-        raise LRSError(f"the answer is a spreadsheet's error, {answer}")
-    if row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", answer):
-        raise LRSError(f"in a file with semicolons, {answer} may have a decimal comma: write 1.5 or 1500")
-    return answer, re.sub(r"<<[^<>]*>>", "", cell) if worked else ""
-
-
-def _with_choices(text: str, answer: str, cells: dict[str, Any]) -> tuple[str, str]:
-    """List the options under the problem, and turn the answer into a letter."""
-    wrong = [text_of(cell) for name, cell in cells.items() if re.fullmatch(r"incorrect_answer_\d+", name)]
-    listed = cells.get("choices", cells.get("options"))
-    if wrong:  # GPQA gives the right option first, so shuffle them, the same way every time
-        options = sorted([answer, *wrong], key=lambda option: _hash(text + option))
-    elif isinstance(listed, list) and listed:
-        options = [text_of(option) for option in listed]
-    else:
-        return text, answer
-    letters = list(string.ascii_uppercase[: len(options)])
-    if len(options) > 10 or answer not in ("", *options, *letters):
-        raise LRSError(f"with up to 10 choices, the answer must be a choice's letter or text; got {answer!r:.40}")
-    lines = [f"({letter}) {option}" for letter, option in zip(letters, options, strict=True)]
-    is_letter = not answer or (answer in letters and not wrong)
-    return "\n".join([text, "", *lines]), answer if is_letter else letters[options.index(answer)]
-
-
-def problem_text(row: Row, column: Column) -> str:
-    text = cell_of(row, column)
-    body = text_of(row.cells.get("body")) if not column.chosen and "question" in row.cells else ""
-    return f"{body} {text}" if body else text
+    return answer, solution or worked
 
 
 def read_problems(
@@ -93,17 +129,11 @@ def read_problems(
 ) -> list[Problem]:
     """Read a file, a Hub dataset (`owner/name:split`) or a preset. An answer that is not needed may be empty."""
     problem, answer = PROBLEM._replace(chosen=problem_column), ANSWER._replace(chosen=answer_column)
-
-    def convert(row: Row) -> Problem:
-        text = problem_text(row, problem)
-        solutions = [cell for name in SOLUTION.present(row.cells) if isinstance(cell := row.cells[name], str)]
-        solution = text_of(solutions[0]) if solutions else ""
-        if not answer_column and not answer.present(row.cells) and (boxed := last_box(solution)):
-            return Problem(text, boxed, solution)
-        if not need_answers and not answer_column and not cell_of(row, answer, required=False):
-            return Problem(*_with_choices(text, "", row.cells), solution)
-        gold, worked = gold_answer(row, answer)
-        return Problem(*_with_choices(text, gold, row.cells), solution or worked)
-
     name = os.fspath(source)
-    return read_items(name if os.path.isfile(name) else PRESETS.get(name.lower(), name), [problem, answer], convert)
+    name = name if os.path.isfile(name) else PRESETS.get(name.lower(), name)
+    table = read_table(name, [any_layout(problem), answer, SOLUTION], not (need_answers or problem_column))
+    table = table._replace(rows=table.map(lambda row: flat(row, problem)))
+    texts = table.map(lambda row: problem_text(row, problem))
+    golds = table.map(lambda row: _answer_and_solution(row, answer, need_answers))
+    problems = posed(table, texts, [gold for gold, _ in golds])
+    return [replace(found, solution=solution) for (found, _), (_, solution) in zip(problems, golds, strict=True)]

@@ -7,8 +7,9 @@ from lrs.errors import LRSError
 from lrs.files import write_json_lines
 from lrs.metacognition.battery.items import TRACK, track_of
 from lrs.metacognition.battery.scoring import BETS, DECISIONS, PATH_POINTS, Result
+from lrs.tasks.cells import Column, Row, cell_of, column_key, reply_of
 from lrs.tasks.responses import read_label
-from lrs.tasks.tables import Column, Row, cell_of, column_key, read_items, reply_of
+from lrs.tasks.tables import read_items
 
 MAP = "file_map.jsonl"
 Results = Mapping[str, Mapping[str, Sequence[Result]]]

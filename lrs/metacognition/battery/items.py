@@ -1,17 +1,18 @@
 """Forced-choice items, and reading a file of them."""
 
 import re
-import string
 from typing import NamedTuple
 
 from lrs.errors import LRSError
-from lrs.tasks.problems import ANSWER, PROBLEM
-from lrs.tasks.tables import Column, Row, cell_of, read_items, text_of
+from lrs.tasks.cells import Column, Row, cell_of
+from lrs.tasks.layouts import PROBLEM
+from lrs.tasks.options import LETTERS, Options, choose
+from lrs.tasks.problems import ANSWER
+from lrs.tasks.tables import read_table
 
 TRACKS = ("T1", "T2", "T3", "T4", "T5", "T6")
 PATH_TRACK = "T6"
 TRACK, HINT = Column("track", ("track",), has_flag=False), Column("hint", ("hint",), has_flag=False)
-LETTERS = string.ascii_uppercase[:10]
 
 
 class Item(NamedTuple):
@@ -33,28 +34,18 @@ def track_of(row: Row) -> str:
     return track
 
 
-def _options(row: Row) -> list[str]:
-    listed = row.cells.get("choices", row.cells.get("options"))
-    if listed is not None:
-        return [text_of(option) for option in (listed if isinstance(listed, list) else text_of(listed).split("|"))]
-    cells = {name.removeprefix("option_").removeprefix("choice_"): cell for name, cell in row.cells.items()}
-    options = [text_of(cells.get(letter)) for letter in LETTERS.lower()]
-    while options and not options[-1]:
-        options.pop()
-    return options
-
-
-def _item(row: Row) -> Item:
-    track, options, answer = track_of(row), _options(row), cell_of(row, ANSWER._replace(has_flag=False))
-    if not 2 <= len(options) <= len(LETTERS) or not all(options):
-        raise LRSError("an item needs 2 to 10 options: a choices column (a list, or 'x | y'), or columns A, B, ...")
-    named = [LETTERS[index] for index, option in enumerate(options) if option.casefold() == answer.casefold()]
-    letters = {*named, *({answer.strip("()").upper()} & set(LETTERS[: len(options)]))}
-    if len(letters) != 1:
-        raise LRSError(f"the answer must be the letter or the text of exactly one option; got {answer!r:.40}")
-    question = cell_of(row, PROBLEM._replace(has_flag=False))
-    return Item(track, question, options, letters.pop(), cell_of(row, HINT, required=track == PATH_TRACK))
+def _item(row: Row, options: Options | None, letter: str) -> Item:
+    if options is None or len(options.texts) < 2 or not all(options.texts):
+        raise LRSError(
+            "an item needs 2 to 10 options, one of them its answer: a choices column (a list, or 'x | y'), "
+            "or columns A, B, ..."
+        )
+    if options.texts.count(options.texts[LETTERS.index(letter)]) > 1:
+        raise LRSError("the right option is listed twice")
+    track, question = track_of(row), cell_of(row, PROBLEM._replace(has_flag=False))
+    return Item(track, question, options.texts, letter, cell_of(row, HINT, required=track == PATH_TRACK))
 
 
 def read_item_file(source: str) -> list[Item]:
-    return read_items(source, [TRACK, PROBLEM, ANSWER], _item)
+    table = read_table(source, [TRACK, PROBLEM, ANSWER])
+    return table.map(_item, *choose(table, table.map(lambda row: cell_of(row, ANSWER._replace(has_flag=False)))))
