@@ -13,6 +13,7 @@ from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.synthetic import default_network
 from lrs.core.trace import Scorer
+from lrs.engines.hf.signature import signature_of
 from lrs.engines.hf.states import layer_states
 
 HIDDEN, LAYERS, EOS = 64, 4, 1
@@ -67,12 +68,15 @@ def bundle(model, layer=1, seed=0):
     return replace(scored, settings=replace(settings, reward_threshold=reward, confidence_threshold=confidence))
 
 
+def signed(model, bundle):
+    return replace(bundle, signature=signature_of(model, tokenizer(), bundle.layer))
+
+
 def gated(model, bundle):
     """The bundle behind a random scope gate, which lets in about half of all prompts."""
-    generator = torch.Generator().manual_seed(0)
-    weight, head = torch.randn(8, HIDDEN, generator=generator), torch.randn(8, generator=generator)
+    weight = torch.randn(HIDDEN, generator=torch.Generator().manual_seed(0))
     (states,) = layer_states(model, bundle.layer, [prompt(64, 999)])
-    gate = ScopeGate(weight, torch.zeros(8), head, ((states.cpu() @ weight.T).relu() @ head).quantile(0.5))
+    gate = ScopeGate(weight, (states.cpu() @ weight).quantile(0.5))
     return replace(bundle, scope_gate=gate).with_settings(scope="auto")
 
 

@@ -21,10 +21,11 @@ from sklearn.feature_extraction.text import CountVectorizer
 
 from benchmarks.word_problems.generate import generated
 from benchmarks.word_problems.working import find_steps, solution, written
-from lrs.tasks.problems import Problem, problem_key, read_problems
+from lrs.tasks.problems import Problem, family_key, problem_key, read_problems
 
 TRACED = {"mawps": 800, "gsm8k": 700}
 GENERATED = 6000
+TUNING = {"gsm8k": 250, "generated": 500}
 GSM8K_BY_STEPS = {2: 1800, 3: 500}
 EXAMPLE_SIGNS = ("-", "/", "+", "*+")
 """the few-shot arm sees every operation, and one problem of two steps"""
@@ -118,6 +119,17 @@ def main() -> None:
     write(out / "solutions.jsonl", 2 * mawps + short + invented)  # people's wording of easy problems is scarce
     by_signs = {"".join(re.findall(r" ([-+*/]) ", problem.solution)): problem for problem in invented}
     write(out / "examples.jsonl", [by_signs[signs] for signs in EXAMPLE_SIGNS])
+
+    # Tuning leaves out what the bundle has seen, and its scope gate learns from the whole file.
+    seen = traced + short + invented
+    families = {family_key(problem.text) for problem in seen}
+    pools = {"gsm8k": kept["gsm8k"], "generated": unlike(list(itertools.islice(generated(seed=1), GENERATED)), tests)}
+    fresh = [
+        problem
+        for name, count in TUNING.items()
+        for problem in chance.sample([p for p in pools[name] if family_key(p.text) not in families], count)
+    ]
+    write(out / "tuning.jsonl", [Problem(p.text, p.answer) for p in fresh + traced + chance.sample(invented, 1000)])
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch import Tensor
+
 from lrs.core.network import Network
 from lrs.core.prompt import PromptStyle
 from lrs.core.scope import ScopeGate
@@ -119,10 +121,19 @@ class Bundle:
                 f"bundle {self.name!r} was trained on {self.model}, but this model is {model}. "
                 f"Train one for it: lrs fit --model {model.id or 'MODEL'} --problems FILE --out DIR"
             )
-        if model.id != self.model.id:
+        if model.id != self.model.id and self.signature is None:
             warnings.warn(
                 f"bundle {self.name!r} was trained on {self.model.id}, and this model is named {model.id!r}. "
-                "The shapes match, but steering means something only if the weights do too.",
+                "The shapes match, but it has no reference states to check the weights by: lrs tune adds them.",
                 LRSWarning,
                 stacklevel=3,
+            )
+
+    def check_states(self, model: str, states: Tensor, is_quantised: bool) -> None:
+        """`states` are an engine's own, for the signature's input."""
+        if self.signature and (mismatch := self.signature.mismatch(states, is_quantised)):
+            raise LRSError(
+                f"bundle {self.name!r} is for {self.model.id or 'another model'}, but this model's states after layer "
+                f"{self.layer} {mismatch}. Train a bundle for it with lrs fit --model {model or 'MODEL'}, or "
+                "measure this one on it with lrs tune --model MODEL --new-scope"
             )

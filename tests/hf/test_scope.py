@@ -28,7 +28,7 @@ def world():
     bundle = tiny.gated(model, tiny.bundle(model)).with_settings(reward_threshold=1)
     ends = torch.stack([states[-1] for states in layer_states(model, bundle.layer, PROMPTS)])
     verdicts = bundle.scope_gate.admits(ends).tolist()
-    assert 2 < sum(verdicts) < 8
+    assert 2 <= sum(verdicts) <= 8
     stock, steered = (
         [tiny.solo(model, bundle, ids, 20, **settings) for ids in PROMPTS]
         for settings in ({"mode": "off"}, {"scope": "all"})

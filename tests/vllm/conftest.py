@@ -21,6 +21,7 @@ def world(tmp_path_factory):
     model = tiny.saved_model(folder / "model")
     gated = tiny.gated(model, tiny.bundle(model, layer=3, seed=1))
     bundles = {"a": tiny.bundle(model), "b": gated.with_settings(scope="all")}
+    bundles = {name: tiny.signed(model, bundle) for name, bundle in bundles.items()}
     for name, bundle in bundles.items():
         lrs.save(bundle, folder / name)
 

@@ -75,6 +75,7 @@ def behave_like_a_gpu():
 def register():
     from vllm import _cpu_ops
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+    from vllm.v1.sample.ops import topk_topp_sampler
 
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **kwargs: None
     _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = write_cache, attend
@@ -82,6 +83,7 @@ def register():
     torch.library.define("_C::silu_and_mul", "(Tensor(a!) out, Tensor x) -> ()")
     torch.library.impl("_C::silu_and_mul", "cpu", silu_and_mul)
     torch.ops._C.static_scaled_fp8_quant = quantise_fp8
+    topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
     for name in UNUSED_OPS:
         torch.library.define(f"_C::{name}", "(Tensor x) -> ()")
 

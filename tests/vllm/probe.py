@@ -18,6 +18,13 @@ class WorkerProbe:
     def leftovers(self):
         return {"requests": alive(Request), "replays": len(self.lrs_rows.replays)}
 
+    def refusal_of_partial_sums(self):
+        """The steered layer leaves out its last all-reduce, on a sum that is a small part of the state."""
+        from tests.vllm.scenarios import refusal
+
+        self.get_model().model.layers[1].mlp.down_proj.reduce_results = False
+        return refusal(self.compile_or_warm_up_model)
+
     def facts(self):
         config = self.vllm_config
         return {

@@ -103,12 +103,34 @@ def refusals(model, bundle, cases):
     return found
 
 
-def bypassed_layer(model, bundle):
-    """A model whose forward pass never calls the layer that the op was attached to."""
-    from lrs.engines.vllm import worker
+def broken_models(model, bundle):
+    """One engine, whose op and weights are changed under it before it warms up again."""
+    import torch
 
-    worker._attach = lambda layer, key: None
-    return refusal(lambda: engine(model, bundle, enforce_eager=True))
+    from lrs.engines.layers import replaced
+
+    def attempts(worker):
+        (site,), layers = worker.lrs_rows.sites, worker.get_model().model.layers
+        step, weight = site.step, layers[0].self_attn.o_proj.weight
+        faults = {
+            "none": (site, "step", step),
+            "bypassed": (layers[1], "forward", layers[1].forward.__wrapped__),
+            "half of the state": (site, "step", lambda hidden, residual, *rest: step(hidden, None, *rest)),
+        }
+        found = {}
+        for name, fault in faults.items():
+            with replaced(*fault):
+                found[name] = refusal(worker.compile_or_warm_up_model)
+        for name, factor in (("other weights", 2), ("not a number", torch.nan)):
+            weight.data.mul_(factor)
+            found[name] = refusal(worker.compile_or_warm_up_model)
+        return found
+
+    return engine(model, bundle, enforce_eager=True).collective_rpc(attempts)[0]
+
+
+def partial_sums(model, bundle):
+    return engine(model, bundle, enforce_eager=True, tensor_parallel_size=2).collective_rpc("refusal_of_partial_sums")
 
 
 def command(*arguments):

@@ -34,6 +34,16 @@ def test_tensor_parallel_with_preemption(world, tmp_path):
 
 
 @pytest.mark.slow
+def test_partial_sums_are_refused_even_beside_a_far_larger_residual(tmp_path):
+    model = tiny.saved_model(tmp_path / "model", "qwen3", num_key_value_heads=2).requires_grad_(False)
+    model.model.layers[1].mlp.down_proj.weight *= 0.03
+    model.save_pretrained(tmp_path / "model")
+    lrs.save(tiny.signed(model, tiny.bundle(model)), tmp_path / "bundle")
+    found = run_offline(tmp_path, "partial_sums", str(tmp_path / "model"), str(tmp_path / "bundle"), **ONE_PROCESS)
+    assert ["only a part" in text for text in found] == [True, True]
+
+
+@pytest.mark.slow
 def test_data_parallel_ranks_each_steer(world, tmp_path):
     flags = ["--latent-steering", str(world.folder / "a"), "--enforce-eager", "--data-parallel-size", "2"]
     two_nodes = {
@@ -105,6 +115,19 @@ def test_quantised_weights(world, tmp_path):
     options = EAGER | {"quantization": "fp8", "dtype": "bfloat16"}
     found = run_offline(tmp_path, "generate", world.path, str(world.folder / "a"), options, JOBS, **ONE_PROCESS)
     assert found["outputs"][0][1]["reward"][0] == pytest.approx(world.solo(*JOBS[0][:2])[1].reward[0], abs=0.1)
+
+
+def test_eval_with_vllm_in_process_equals_transformers(world, cli, tmp_path):
+    (tmp_path / "problems.csv").write_text("problem,answer\n" + "".join(f"{'why ' * n}?,1\n" for n in range(8)))
+    (tmp_path / "grader.py").write_text("def is_even(text, answer):\n    return sum(map(ord, text)) % 2 == 0\n")
+    flags = ["eval", "--bundle", str(world.folder / "b"), "--scope", "auto", "--arms", "steered", "--max-tokens", "60"]
+    flags += ["--problems", str(tmp_path / "problems.csv"), "--grader", f"{tmp_path / 'grader.py'}:is_even"]
+    engine = ["--engine", "vllm", "--vllm-args", json.dumps(ENGINE | EAGER)]
+    run_offline(tmp_path, "command", *flags, *engine, "--out", str(tmp_path / "vllm"), **ONE_PROCESS)
+    served, local = json.loads((tmp_path / "vllm/report.json").read_text())["arms"], cli(*flags)["arms"]
+    for name in ("accuracy", "tokens", "truncated", "steered_share", "in_scope_share"):
+        assert [arm.get(name) for arm in served.values()] == [arm.get(name) for arm in local.values()]
+    assert local["steered"]["steered_share"] > 0
 
 
 def test_collect_with_vllm_in_process_equals_transformers(world, cli, tmp_path):

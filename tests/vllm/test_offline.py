@@ -19,7 +19,7 @@ def assert_jobs_match(found, model, bundle):
 
 def test_triton_kernel_steers_a_native_model_with_a_split_residual(tmp_path):
     model = tiny.saved_model(tmp_path / "model", "qwen3")
-    bundle = tiny.gated(model, tiny.bundle(model)).with_settings(scope="all")
+    bundle = tiny.gated(model, tiny.signed(model, tiny.bundle(model))).with_settings(scope="all")
     lrs.save(bundle, tmp_path / "bundle")
     paths, others = (str(tmp_path / "model"), str(tmp_path / "bundle")), [tiny.prompt(3, seed) for seed in range(6)]
 
@@ -80,7 +80,15 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(world, tmp_path)
     assert stock == "not refused" and "_new_completion_output" in steering and "vLLM 0.36" in steering
 
 
-def test_start_up_fails_if_the_op_does_not_run(world, tmp_path):
-    assert "does not call its layer 1" in run_offline(
-        tmp_path, "bypassed_layer", world.path, str(world.folder / "a"), **ONE_PROCESS
-    )
+def test_start_up_fails_unless_the_op_runs_on_the_right_tensor_of_the_right_model(tmp_path):
+    model = tiny.saved_model(tmp_path / "model", "qwen3")
+    lrs.save(tiny.signed(model, tiny.bundle(model)), tmp_path / "bundle")
+    found = run_offline(tmp_path, "broken_models", str(tmp_path / "model"), str(tmp_path / "bundle"), **ONE_PROCESS)
+    causes = {
+        "none": "not refused",
+        "bypassed": "does not call its layer 1",
+        "half of the state": "another tensor",
+        "other weights": "another model",
+        "not a number": "not all finite",
+    }
+    assert {fault: found[fault] for fault, cause in causes.items() if cause not in found[fault]} == {}

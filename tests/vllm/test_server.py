@@ -308,6 +308,21 @@ def test_collect_from_a_steering_server_gets_stock_traces(server, world, cli, tm
     assert_same_traces(tmp_path / "served", tmp_path / "local")
 
 
+def assert_sampling_is_cut_to_the_top(server, job, expected, seed):
+    """Either limit leaves only the greedy token here."""
+    ids, tokens, keys = job
+    body = {"prompt": ids, "max_tokens": tokens, "ignore_eos": True, "return_token_ids": True, "temperature": 1}
+    limit = [{"top_k": 1}, {"top_p": 1e-4}, {"top_k": 20, "top_p": 1e-4}][seed % 3]
+    (choice,) = server.post("/v1/completions", **body, **limit, vllm_xargs={"lrs_trace": 1, **keys}).json()["choices"]
+    assert_matches(choice["token_ids"], choice["latent_steering"], expected)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_top_k_and_top_p_are_steered(server, world, seed):
+    prompt = tiny.prompt(5, seed)
+    assert_sampling_is_cut_to_the_top(server, (prompt, 6, {}), world.solo(prompt, 6), seed)
+
+
 @pytest.mark.slow
 def test_soak_of_mixed_requests_leaves_no_state(server, world):
     if not server.is_compiled:
@@ -318,9 +333,8 @@ def test_soak_of_mixed_requests_leaves_no_state(server, world):
         (tiny.prompt(BLOCK - chance.randint(1, 6), seed), chance.randint(1, 14), MIXED[seed % 7]) for seed in range(70)
     ]
     expected = [world.solo(ids, tokens, **keys) for ids, tokens, keys in menu]
-    plan = [
-        (chance.choices(["whole", "stream", "drop", "bad"], [5, 3, 1, 1])[0], chance.randrange(70)) for _ in range(520)
-    ]
+    kinds = {"whole": 4, "stream": 2, "sampled": 2, "drop": 1, "hang up": 1, "bad": 1}
+    plan = [(*chance.choices(list(kinds), kinds.values()), chance.randrange(70)) for _ in range(520)]
     before = server.metric("vllm:num_preemptions_total")
 
     def send(kind, index):
@@ -331,6 +345,14 @@ def test_soak_of_mixed_requests_leaves_no_state(server, world):
         elif kind == "drop":
             with server.complete(ids, 90, keys, stream=True) as stream:
                 next(stream)
+        elif kind == "hang up":  # while it waits, is read or is answered
+            body = {"prompt": ids, "max_tokens": 90, "ignore_eos": True, "n": 2, "top_p": 0.9, "vllm_xargs": keys}
+            with pytest.raises(httpx.TimeoutException):
+                httpx.post(
+                    f"{server.url}/v1/completions", json=body, timeout=httpx.Timeout(30, read=0.002 * index + 1e-3)
+                )
+        elif kind == "sampled":
+            assert_sampling_is_cut_to_the_top(server, menu[index], expected[index], index)
         elif kind == "stream":
             choices = [part.choices[0] for part in server.complete(*menu[index], stream=True)]
             tokens = [token for choice in choices for token in choice.token_ids]

@@ -1,4 +1,4 @@
-"""Every vLLM method that the plugin wraps or overrides, with the leading parameters that it relies on.
+"""Every vLLM method that the plugin wraps, overrides or borrows, with the leading parameters that it relies on.
 
 To move to another vLLM, start from the failures of `tests/vllm/test_contract.py`.
 """
@@ -20,6 +20,7 @@ _OPENAI = "vllm.entrypoints.openai"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
+_WARM_UP = "vllm.v1.worker.gpu.warmup"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 
 # Grouped by the module of this package that uses them.
@@ -61,6 +62,10 @@ HOOKS: dict[str, dict[str, str]] = {
         f"{_WORKER}.sample_tokens": "self",
         f"{_RUNNER}.prepare_inputs": "self scheduler_output",
         f"{_RUNNER}._dummy_run": "self num_tokens",
+        f"{_WARM_UP}:_run_step": "worker_execute_model worker_sample_tokens scheduler_output",
+        f"{_WARM_UP}:_warmup_block_counter": "model_runner",
+        f"{_WARM_UP}:_WarmupBlockIds.ensure": "self num_reqs block_counts",
+        f"{_WARM_UP}:_WarmupBlockIds.alloc": "self block_counts",
         "vllm.v1.worker.gpu.model_states.interface:ModelState.compute_sample_logits": "self hidden_states",
     },
 }

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from vllm.distributed import get_tp_group
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import checksum, load
-from lrs.core.settings import Settings
-from lrs.core.site import NOT_RUN, Site, split_output, top_probability
+from lrs.core.signature import MOST_TOKENS
+from lrs.core.site import Site, split_output, top_probability
 from lrs.engines.layers import decoder_layers, followed_by
 from lrs.engines.vllm import hooks
 from lrs.engines.vllm.catalog import Catalog, Served
@@ -95,13 +94,12 @@ class SteeringWorker:
         text_stack = model.get_language_model() if hasattr(model, "get_language_model") else model
         layers = decoder_layers(text_stack, config.model_config.hf_text_config.num_hidden_layers)
         self.lrs_catalog = Catalog(config.additional_config)
-        bundles = [_open(served) for served in self.lrs_catalog.bundles]
+        bundles = self._lrs_bundles = [_open(served) for served in self.lrs_catalog.bundles]
         sites = [self._lrs_site(*pair) for pair in zip(self.lrs_catalog.bundles, bundles, strict=True)]
         for served, site in zip(self.lrs_catalog.bundles, sites, strict=True):
             _attach(layers[served.layer], site.key)
         self.lrs_rows = Rows(sites, [bundle.scope_gate for bundle in bundles], config.scheduler_config.max_num_seqs)
         self._lrs_pending: tuple[list[str], list[int], Tensor] | None = None
-        self._lrs_plain_dummy_run = runner._dummy_run
         hooks.wrap(runner, "prepare_inputs", self._lrs_prepare_inputs)
         hooks.wrap(runner, "_dummy_run", self._lrs_dummy_run)
         hooks.wrap(runner.model_state, "compute_sample_logits", self._lrs_compute_logits)
@@ -113,7 +111,8 @@ class SteeringWorker:
         )
         # Cached graphs hold the key, so it must be the same in every run.
         key = f"vllm-{served.name}-{served.checksum}"
-        return Site(bundle.network, self.model_runner.device, rows, key, config.scheduler_config.max_num_seqs)
+        kept_rows = max(config.scheduler_config.max_num_seqs, MOST_TOKENS)
+        return Site(bundle.network, self.model_runner.device, rows, key, kept_rows)
 
     def _lrs_prepare_inputs(self, original: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         batch = original(scheduler_output, *args, **kwargs)
@@ -154,31 +153,14 @@ class SteeringWorker:
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
         times = super().compile_or_warm_up_model(*args, **kwargs)  # type: ignore[misc]
-        self._lrs_prove_op_runs()
-        return times
+        from lrs.engines.vllm import proof  # not before `hooks.require` has found what it imports
 
-    @torch.inference_mode()
-    def _lrs_prove_op_runs(self) -> None:
-        """Score one token through the compiled and captured model."""
-        rows = self.lrs_rows
-        rows.is_clear = False
-        for site in rows.sites:
-            site.settings[0] = site.settings.new_tensor(Settings(mode="score").row())
-            site.results.fill_(NOT_RUN)
-        self._lrs_plain_dummy_run(1)
-        rows.clear()
-        for served, site in zip(self.lrs_catalog.bundles, rows.sites, strict=True):
-            if site.results[0, 1] == NOT_RUN:
-                raise LRSError(
-                    f"this model's forward pass does not call its layer {served.layer}, so it cannot be steered: "
-                    "try --model-impl transformers, or drop --latent-steering"
-                )
-            rewards = get_tp_group().all_gather(site.results[0, :1].clone(), dim=0)
-            if not torch.allclose(rewards, rewards[0], atol=1e-5, equal_nan=True):
-                raise LRSError(
-                    f"each tensor-parallel rank holds only a part of this model's state after layer {served.layer}: "
-                    "drop --tensor-parallel-size, or try --model-impl transformers"
-                )
+        self.lrs_rows.clear()
+        with torch.inference_mode():
+            for site, bundle in zip(self.lrs_rows.sites, self._lrs_bundles, strict=True):
+                proof.prove_op_runs(site, bundle.layer, self.model_runner._dummy_run)
+                proof.prove_states(self, site, bundle)
+        return times
 
 
 def __getattr__(name: str) -> type:

@@ -20,8 +20,6 @@ Turn = tuple[str, str]
 class Case(NamedTuple):
     chat: Chat
     kind: str
-    source: str
-    """what its latest request was made from; cases that share it are not independent"""
 
 
 @dataclass(frozen=True)
@@ -78,11 +76,11 @@ def cases(material: Material, style: PromptStyle, count: int, chance: random.Ran
     pools = {PROBLEM: "problems", UNRELATED: "requests", OTHER_TASK: "tasks", FOLLOW_UP: "follow_ups"}
     sources = {kind: _endless(getattr(material, name), chance) for kind, name in pools.items()}
     for kind in (kind for kind, share in SHARES.items() for _ in range(round(share * count))):
-        request = source = next(sources[kind])
+        request = next(sources[kind])
         if kind == OTHER_TASK:
-            request = _inside(source, chance.choice(material.problems), chance)
+            request = _inside(request, chance.choice(material.problems), chance)
         elif kind != FOLLOW_UP and chance.random() < 0.15:
-            request = chance.choice(material.framings).replace("{}", source)
+            request = chance.choice(material.framings).replace("{}", request)
         dressed = replace(
             style,
             system=chance.choices([style.system, None, chance.choice(material.systems)], [6, 1, 3])[0],
@@ -90,4 +88,4 @@ def cases(material: Material, style: PromptStyle, count: int, chance: random.Ran
             # With its reasoning switched the other way, the model is not the one that the bundle knows.
             thinking=style.thinking if kind == PROBLEM else chance.choice([style.thinking] * 4 + [True, False]),
         )
-        yield Case(dressed.chat(request, tuple(_earlier_turns(material, kind, chance))), kind, source)
+        yield Case(dressed.chat(request, tuple(_earlier_turns(material, kind, chance))), kind)

@@ -2,20 +2,23 @@
 
 import random
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from lrs import __version__
 from lrs.core.bundle import Bundle
 from lrs.core.scope import ScopeGate
+from lrs.core.signature import Signature
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.loading import load_model, load_tokenizer
+from lrs.engines.hf.signature import signature_of
 from lrs.engines.hf.states import each_layer_states
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
@@ -27,7 +30,7 @@ from lrs.training.scope.classifier import Examples, error_rates, fit_gate
 CASES_PER_PROBLEM, FEWEST_CASES, MOST_CASES = 8, 600, 4000
 CASES_PER_REQUEST, CASES_PER_REPLY = 8, 100
 SHORT = Sampling(max_tokens=48)
-UNFINISHED = "unfinished"
+NOT_A_REQUEST = "not_a_request"
 
 
 def _own_requests(engine: HFEngine, bundle: Bundle, count: int, seed: int) -> list[str]:
@@ -66,20 +69,21 @@ def _material(engine: HFEngine, bundle: Bundle, problems: list[str], count: int,
 def _examples(engine: HFEngine, layer: int, chats: list[Case], chance: random.Random) -> Examples:
     """Each chat's last state. A prompt can also end anywhere else, or be bare text, and is then not ours."""
     tokenizer = engine.tokenizer
-    prompts = [(case.chat.token_ids(tokenizer), case.kind, case.source) for case in chats]
-    prompts += [(tokenizer.encode(case.source), UNFINISHED, case.source) for case in chats[::16]]
-    prompts = [prompt for prompt in prompts if 0 < len(prompt[0]) <= engine.context]
-    rows: list[tuple[Tensor, str, str]] = []
-    found = each_layer_states(engine.model, layer, [ids for ids, _, _ in prompts])
-    for index, states in tqdm(found, "scope gate", len(prompts), leave=False, unit="chat", mininterval=1):
-        _, kind, source = prompts[index]
-        rows.append((states[-1].to("cpu", torch.float32, copy=True), kind, source))
-        if index % 8 == 0 and len(states) > 4:
-            rows.append((states[chance.randrange(len(states) // 2, len(states) - 2)].cpu().clone(), UNFINISHED, source))
-    states_of, kinds, sources = zip(*rows, strict=True)
-    if PROBLEM not in kinds:
+    prompts = []
+    for chat, kind in chats:
+        with suppress(LRSError):  # a system prompt or a thinking switch that this template does not have
+            prompts.append((chat.token_ids(tokenizer), kind))
+    prompts += [(tokenizer.encode(case.chat.messages[-1]["content"]), NOT_A_REQUEST) for case in chats[::16]]
+    prompts = [(ids, kind) for ids, kind in prompts if 0 < len(ids) <= engine.context]
+    if not any(kind == PROBLEM for _, kind in prompts):
         raise LRSError(f"no problem fits in the model's context of {engine.context} tokens")
-    return Examples.of(torch.stack(states_of), kinds, sources)
+    rows, kinds = [], []
+    found = each_layer_states(engine.model, layer, [ids for ids, _ in prompts])
+    for index, states in tqdm(found, "scope gate", len(prompts), leave=False, unit="chat", mininterval=1):
+        midway = [chance.randrange(len(states) // 2, len(states) - 2)] if index % 8 == 0 and len(states) > 4 else []
+        rows.append(states[[-1, *midway]].to("cpu", torch.float32))
+        kinds += [prompts[index][1], *[NOT_A_REQUEST] * len(midway)]
+    return Examples(torch.cat(rows), np.array(kinds))
 
 
 def train_gate(engine: HFEngine, bundle: Bundle, problems: list[str], seed: int) -> tuple[ScopeGate, dict[str, Any]]:
@@ -90,21 +94,30 @@ def train_gate(engine: HFEngine, bundle: Bundle, problems: list[str], seed: int)
         _examples(engine, bundle.layer, list(cases(material, bundle.prompt, round(share * count), chance)), chance)
         for material, share in zip(sides, (0.8, 0.2), strict=True)
     )
-    gate = fit_gate(training, seed)
+    gate = fit_gate(training)
     return gate, {"problems": len(problems)} | error_rates(gate, held_out)
 
 
 def with_scope_gate(
     bundle: Bundle, problems: Sequence[str], model: str, options: EngineOptions, seed: int, folder: Path | None
 ) -> Bundle:
-    """With a `folder`, the gate is kept there, so that a rerun resumes after it."""
+    """With a `folder`, the gate is kept there, so that a rerun resumes after it.
+
+    The gate reads this model's states, so the bundle takes this model's name and signature with it.
+    """
     distinct, journal = sorted(set(problems)), Journal(folder and folder / "scope-gates.jsonl")
     made = [bundle.network.digest(), bundle.layer, asdict(bundle.prompt), model, options.dtype]
     key = digest([__version__, TEXTS, made, distinct, seed])
     if key not in journal:
         engine = HFEngine(load_model(model, options.device, options.dtype), load_tokenizer(model), bundle)
         gate, figures = train_gate(engine, bundle, distinct, seed)
-        journal.add(key, [{name: tensor.tolist() for name, tensor in vars(gate).items()}, figures])
-    weights, figures = journal[key]
-    gate = ScopeGate(**{name: torch.tensor(values) for name, values in weights.items()})
-    return replace(bundle, scope_gate=gate, validation=bundle.validation | {"scope": figures})
+        parts = gate, signature_of(engine.model, engine.tokenizer, bundle.layer)
+        journal.add(key, [figures, *([tensor.tolist() for tensor in vars(part).values()] for part in parts)])
+    figures, weights, (ids, states) = journal[key]
+    return replace(
+        bundle,
+        model=replace(bundle.model, id=model),
+        scope_gate=ScopeGate(*map(torch.tensor, weights)),
+        signature=Signature(torch.tensor(ids), torch.tensor(states, dtype=torch.bfloat16)),
+        validation=bundle.validation | {"scope": figures},
+    )
