@@ -1,6 +1,7 @@
 """Comparing the committed answer with the gold, by the gold's type: choice, number, expression or text."""
 
 import re
+import unicodedata
 from typing import NamedTuple
 
 from lrs.errors import LRSError
@@ -32,6 +33,7 @@ def plain(text: str) -> str:
 
 def _loose(text: str) -> str:
     """Also without fonts, quotation marks, a leading "the", and the spaces around punctuation."""
+    text = unicodedata.normalize("NFC", text).replace("\u2019", "'")
     bare = plain(without_fonts(text)).strip("\"'`\u201c\u201d!.").removeprefix("the ")
     return re.sub(r" ?([^\w ]) ?", r"\1", bare or text)
 

@@ -19,6 +19,8 @@ MAX_LINE = 2**24
 HEADER_SEARCH_ROWS = 50
 DELIMITERS = ",\t;|"
 _VISIBLE = re.compile(r"\S")
+_FILLER = re.compile(r"[-\s]*|\s*[(\[][a-z%$ ]{2,12}[)\]]\s*")
+"""a cell of a row that is empty, a rule, or the columns' units"""
 
 
 def read_rows(source: str, columns: Sequence[Column], allow_lines: bool = False) -> Iterator[Row]:
@@ -36,6 +38,8 @@ def read_rows(source: str, columns: Sequence[Column], allow_lines: bool = False)
     if suffix == ".parquet":
         return _parquet_rows(path)
     text = path.read_text(encoding="utf-8-sig")
+    if fenced := re.match(r"(\s*)```\w*\n", text):  # copied from a chat; blank lines keep the numbering
+        text = f"{fenced[1]}\n{text[fenced.end() :].rstrip().removesuffix('```')}"
     is_array = re.match(r"\s*\[\s*\{", text)
     if not (is_array or suffix == ".json") and (long := re.search(rf"(?m)^.{{{MAX_LINE + 1}}}", text)):
         raise _too_long(f"line {text.count('\n', 0, long.start()) + 1}")
@@ -152,7 +156,7 @@ def _delimited_rows(text: str, columns: Sequence[Column]) -> Iterator[Row]:
             place, line = f"line {line}", reader.line_num + 1
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise LRSError(f"{place}: it has more cells than the header; quote cells that contain {delimiter!r}")
-            if any(cell.strip() for cell in cells) and cells != header:
+            if not all(map(_FILLER.fullmatch, cells)) and cells != header:
                 yield _named(place, itertools.zip_longest(header, cells, fillvalue=""), delimiter)
     except csv.Error as error:
         raise LRSError(f"line {line}: a quotation mark is out of place ({error})") from None

@@ -37,11 +37,16 @@ def with_plain_numbers(table: Table, answers: Sequence[str]) -> list[str]:
     """Numbers with spaces or a decimal comma are respelled. Every other answer stays as it was written."""
     values = [_values(answer) for answer in answers]
     shown = {mark for found in values if len(found) == 1 for mark in found}
+    count = sum(map(bool, values))
     all_numbers = all(found for found, answer in zip(values, answers, strict=True) if "," in answer or "\\" in answer)
 
     def plain(row: Row, answer: str, found: dict[str, str]) -> str:
         if row.delimiter and re.fullmatch(r"-?\d[.,]\d{5}E\+[1-9]\d", answer):
             raise LRSError(f"a spreadsheet has rounded the answer to {answer}: format its column as text")
+        if row.delimiter and re.fullmatch(r"\([$€£]?\d[\d,]*\.\d+\)|\([$€£]?\d+\)|[\d.,]+-", answer):
+            raise LRSError(f"{answer} may be an accountant's negative number: write it with a leading minus, or bare")
+        if answer.casefold() in ("nan", "n/a", "na", "null") and 2 * count >= len(answers):
+            raise LRSError(f"the answer is {answer}, which among numbers means that it is missing")
         if len(set(found.values())) == 2 and (row.delimiter == ";" or (row.delimiter and "," in shown)):
             if len(shown) != 1:
                 raise LRSError(f"{answer} may have a decimal comma or point: write {found[',']} or {found['.']}")

@@ -54,6 +54,8 @@ def with_neighbours(text: str, mentions: list[Mention], index: int, is_prose: bo
         gap = _GAP.fullmatch(text, first.end, second.start) if second.start - first.end < 60 else None
         if not gap or _COMPOUND.match(text, first.end):
             return gap
+        if gap[0] == " " and re.match(r"-[a-z]| (?:st|nd|rd|th)\b", text[second.end :]):
+            return None  # "2 8-packs"
         if gap["unit"] and not text.startswith(gap["unit"], second.end):
             # With another unit it is the same amount again, or another thing: "2 hours or 120 minutes".
             return gap if gap["doubt"] and not re.match(r" [a-z]", text[second.end :]) else None

@@ -13,8 +13,8 @@ from lrs.tasks.numerals import as_number
 from lrs.tasks.tables import Table
 
 LETTERS = "ABCDEFGHIJ"
-LISTS = ("choices", "options", "answer_choices", "answer_options", "endings")
-_COLUMN = re.compile(r"(?:option|choice|opt|op|answer|ending)_?([a-z]|\d\d?)|([a-z])")
+LISTS = ("choices", "options", "answer_choices", "answer_options", "endings", "candidates")
+_COLUMN = re.compile(r"(?:option|choice|opt|op|answer|ending)_?([a-z]|\d\d?)|\(?([a-z])[).]?")
 _QUOTED = r"'((?:[^'\\]|\\.)*)'|\"((?:[^\"\\]|\\.)*)\""
 
 
@@ -34,7 +34,7 @@ class Options(NamedTuple):
 
 
 def _label(text: Any) -> str:
-    return re.sub(r"^(?:option|choice)[ _]?|[\s().:\[\]]", "", str(text).casefold())
+    return re.sub(r"^(?:option|choice|answer)[ _]?|[\s().:\[\]]", "", str(text).casefold())
 
 
 def _marked(text: str) -> list[str]:
@@ -61,6 +61,8 @@ def _parsed(text: str) -> Any:
     if re.fullmatch(rf"[\[{{](?:(?:{_QUOTED})[\s,:]*)+[\]}}]", text):  # as pandas writes them
         items = [re.sub(r"\\([\\'\"])", r"\1", single or double) for single, double in re.findall(_QUOTED, text)]
         return items if text.startswith("[") else dict(zip(items[::2], items[1::2], strict=False))
+    if fields := re.findall(rf"'(text|label)': (?:array\()?(\[(?:(?:{_QUOTED})[\s,]*)+\])", text):
+        return {name: _parsed(items) for name, items, *_ in fields}
     if marked := _marked(text):
         return marked
     if not text.startswith(("[", "{")) and (separator := next((sign for sign in "\n|;" if sign in text), None)):
@@ -91,6 +93,8 @@ def _pairs(cell: Any) -> list[tuple[Any, Any]]:
 def _from_columns(cells: dict[str, Any]) -> list[tuple[Any, Any]]:
     series = "abcdefghijk" if "a" in cells else [str(n) for n in range("0" not in cells, 12)]
     labels = list(itertools.takewhile(cells.__contains__, series))
+    if len(labels) > 1 and len(labels) + 1 < len(series) and series[len(labels) + 1] in cells:
+        raise LRSError(f"the options' columns skip {series[len(labels)].upper()}")
     return [(label, cells[label]) for label in labels] if len(labels) > 1 else []
 
 
@@ -122,12 +126,13 @@ def _readings(options: Options, answer: str) -> dict[str, int]:
     """The option that the answer names, under each way of reading it that names one."""
     found: dict[str, int] = {}
     number = as_number(answer) if re.match(r"[-\d.]+$", answer) else None
-    with_text = re.fullmatch(r"\(?(\w) ?[).:]\s*(.+)", answer, re.DOTALL)
+    with_text = re.fullmatch(r"\(?(\w) ?(?:[):]|\.(?!(?<=\d\.)\d))\s*(.+)", answer, re.DOTALL)
     for labels in (list(LETTERS.lower()[: len(options.texts)]), options.labels):
         if _label(answer) in labels:
             found["a label"] = labels.index(_label(answer))
-        elif with_text and (with_text[1].lower(), with_text[2]) in zip(labels, options.texts, strict=True):
-            found["a label"] = labels.index(with_text[1].lower())
+    for index, text in enumerate(options.texts):
+        if with_text and with_text[2] == text and with_text[1].upper() in (LETTERS[index], str(index + 1)):
+            found["a label"] = index
     same = [n for n, text in enumerate(options.texts) if text == answer]
     same = same or [n for n, text in enumerate(options.texts) if text.casefold() == answer.casefold()]
     if same := same or [n for n, text in enumerate(options.texts) if number and as_number(text) == number]:

@@ -6,10 +6,12 @@ import re
 from dataclasses import dataclass, replace
 
 from lrs.errors import LRSError
-from lrs.tasks.answers import last_box
+from lrs.tasks.answers import after_reasoning, last_box, statements
 from lrs.tasks.cells import Column, Row, cell_of, text_of
+from lrs.tasks.comparison import as_letter
 from lrs.tasks.golds import split_worked, with_plain_numbers
 from lrs.tasks.layouts import PROBLEM, REPLY, any_layout, flat, problem_text
+from lrs.tasks.numerals import as_number
 from lrs.tasks.options import LETTERS, Options, choose, options_of
 from lrs.tasks.tables import Table, read_table
 
@@ -111,10 +113,11 @@ def _answer_and_solution(row: Row, column: Column, need_answer: bool) -> tuple[s
     cells = [cell[0] if isinstance(cell := row.cells.get(name), list) and cell else cell for name in names]
     solution = next((text for cell in cells if isinstance(cell, str) and (text := text_of(cell))), "")
     if not column.chosen and not column.present(row.cells):
-        ending, worked = split_worked(solution)
-        is_bare = solution == row.cells.get(REPLY) and len(solution.split()) == 1
-        if answer := last_box(solution) or (ending if (worked and "\n" not in ending) or is_bare else ""):
-            return answer, "" if is_bare and answer == solution else solution
+        if solution == row.cells.get(REPLY) and len(solution.split()) == 1:
+            return last_box(solution) or solution, ""
+        stated = statements(after_reasoning(solution))[0]
+        if stated.form == "enclosed" or (stated.form != "prose" and (as_number(stated.text) or as_letter(stated.text))):
+            return stated.text, solution
     answer, worked = split_worked(cell_of(row, column, required=need_answer or bool(column.chosen)))
     if need_answer and not answer:
         raise LRSError("the answer is empty")

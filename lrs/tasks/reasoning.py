@@ -20,3 +20,9 @@ def final_part(response: str) -> str | None:
     if marks and marks[-1]["opens"]:
         return None
     return _SPECIAL_TOKEN.sub("", response[marks[-1].end() if marks else 0 :]).replace("\u2212", "-").strip()
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether the prompt ends with an opening mark, so that the response starts inside the reasoning."""
+    end = prompt.rstrip().removesuffix("<|message|>").removesuffix("thought")[-40:]
+    return any(mark["opens"] and mark.end() == len(end) for mark in _MARKS.finditer(end))

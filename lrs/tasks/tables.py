@@ -8,7 +8,9 @@ from lrs.errors import LRSError
 from lrs.tasks.cells import Column, Row
 from lrs.tasks.formats import read_rows
 
-_SUMMARY = re.compile(r"(?:(?P<total>(?:grand |sub-? ?)?totals?)|sum|average|mean|count)(?: ?[:(].{0,20})?", re.I)
+_SUMMARY = re.compile(
+    r"(?:(?P<total>(?:grand |sub-? ?)?totals?)(?: [a-z]+)?|sum|average|mean|count):?(?: \(?\d+ [a-z]+\)?)?", re.I
+)
 _FIGURE = re.compile(r"[-+]?[$€£%\d\s.,'()]*|=[A-Z]+\(.*\)")
 
 

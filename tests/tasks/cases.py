@@ -64,6 +64,7 @@ ONE_ANSWER_AMONG_OTHER_THINGS = [
     ("So 60 miles - 35 miles = 25 miles.", ["25"], ["60", "35"]),
     ('{"total": 42}', ["42"], []),
     ("He has $18.\n\n#### Conclusion\nDone.", ["18"], []),
+    ("Answer: 2 8-packs", ["2"], ["8"]),
     ("On day 3, 12 are left.", ["12"], ["3"]),
     ("It rose from 3 to 12.", ["12"], ["3"]),
     ("If he buys 2 or 3, he pays $12.", ["12"], ["3"]),
@@ -122,6 +123,7 @@ TEXT = [
     ("The answer is **Mrs. Hilt**. She has 2 more.", ["Mrs. Hilt"], ["Mrs"]),
     ("Answer: Yes, it does.", ["yes"], ["no"]),
     ("Answer: cat, dog", ["cat,dog"], ["cat", "dog, cat"]),
+    ("Answer: Al's café", ["Al\u2019s cafe\u0301"], []),
     ("The capital is Paris.", ["Paris"], []),
     ("The capital is not Paris.", [], ["Paris"]),
 ]

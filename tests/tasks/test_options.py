@@ -23,6 +23,8 @@ LAYOUTS = [
     lambda by_letter: {"choices": " | ".join(by_letter.values())},
     lambda by_letter: dict.fromkeys(LETTERS, "") | by_letter,
     lambda by_letter: by_letter,
+    lambda by_letter: {f"({letter})": text for letter, text in by_letter.items()},
+    lambda by_letter: {"choices": repr({"text": list(by_letter.values()), "label": list(by_letter)})},
     lambda by_letter: {f"Option {letter}": text for letter, text in by_letter.items()},
 ]
 NAMINGS = [
@@ -62,6 +64,8 @@ def test_every_layout_of_options_and_answers_gives_the_same_problems(tmp_path_fa
         (["1", "2", "3", "4"], [3, 4], "CD"),
         (["2", "3", "4", "9"], [3, 9], "BD"),
         (["x", "y"], ["x", "B"], "AB"),
+        (["1. x", "2. y"], ["2. y"], "B"),
+        (["5", "1.5"], ["1.5"], "B"),
         ({"text": ["x", "y", "z"], "label": ["1", "2", "3"]}, [2], "B"),
         (["1", "2", "3", "4"], [3], r"line 1: .*text \(C\) or a position from 0 \(D\)"),
         (["x", "y", "z"], [1, 2], r"line 1: .*position from 0 \(B\) or a position from 1 \(A\)"),

@@ -48,6 +48,8 @@ def read(folder, name, text, **columns):
         ("a.csv", "sep=;\n" + delimited(["PROMPT", "answer"], delimiter=";")),
         ("a.csv", delimited(["problem", "answer"]) + 'Total, 1234\r\nAverage:,"1,7"\r\n'),
         ("a.jsonl", LINES + '{"id": "Grand total", "problem": null, "answer": 35.5}'),
+        ("a.jsonl", f"```json\n{LINES}```\n"),
+        ("a.csv", delimited(["problem", "answer"], [{0: "-", 1: "(kg)"}, *ROWS])),
         ("a.tsv", delimited(["problem", "answer"], delimiter="\t")),
     ],
 )
@@ -85,6 +87,7 @@ def test_any_text_survives_any_separator(tmp_path_factory, pairs, delimiter):
         ({"messages": [USER, REPLY]}, Problem("Q", "5", REPLY["content"])),
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "5"}]}, Problem("Q", "5")),
         ({"question": "Q", "final_answer": ["5"], "solution": ["So 5."]}, Problem("Q", "5", "So 5.")),
+        ({"problem": "Q", "solution": "2 + 3\nAnswer: 5"}, Problem("Q", "5", "2 + 3\nAnswer: 5")),
         ({"question": "Q", "final_answer": "['5']"}, Problem("Q", "5")),
         ({"instruction": "Add.", "input": "2, 3", "answer": 5}, Problem("Add.\n\n2, 3", "5")),
         ({"problem": "Q", "question": "Q", "answer": 0}, Problem("Q", "0")),
@@ -121,6 +124,9 @@ def test_gpqa_options_are_shuffled_and_the_letter_follows_the_right_one(tmp_path
         ("a.tsv", "problem\tanswer\nx\t2,5\n", "line 2: .*decimal comma, or be a list"),
         ("a.csv", "problem,answer\nx,1.23457E+11\n", "line 2: a spreadsheet has rounded"),
         ("a.jsonl", json.dumps({"prompt": [USER, REPLY, USER], "answer": 1}), "one user message"),
+        ("a.csv", "problem,answer\nx,(2.25)\n", "line 2: .*negative"),
+        ("a.csv", "problem,answer\nx,1\ny,NaN\n", "line 3: .*missing"),
+        ("a.csv", "problem,A,B,D,answer\nx,1,2,3,A\n", "line 2: .*skip C"),
         ("a.txt", "One request\nAnother\n", "no problem column"),
         ("a.csv", "problem,answer\nx,#DIV/0!\n", "line 2: .*spreadsheet"),
         ("a.csv", "text,gold\nx,1\n", "no problem column.*found text, gold"),
@@ -141,8 +147,8 @@ def test_a_system_message_is_not_left_out_in_silence(tmp_path):
 
 
 def test_a_last_problem_about_a_sum_is_no_totals_row(tmp_path):
-    found = read(tmp_path, "a.csv", "topic,problem,answer\nsum,1+1,2\nsum,2+2,4\ntotal,3-1,2\n")
-    assert [problem.text for problem in found] == ["1+1", "2+2", "3-1"]
+    found = read(tmp_path, "a.csv", "topic,problem,answer\nsum,1+1,2\nsum,2+2,4\ntotal,3-1,2\n,Sum: 1+2,3\n")
+    assert [problem.text for problem in found] == ["1+1", "2+2", "3-1", "Sum: 1+2"]
 
 
 @pytest.mark.parametrize(
