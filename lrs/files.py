@@ -1,4 +1,4 @@
-"""Writes that a crash or a full disk cannot leave half done."""
+"""Writes that a crash or a full disk cannot leave half done, and reads that notice damage."""
 
 from __future__ import annotations
 
@@ -9,9 +9,12 @@ import os
 import shutil
 import threading
 import uuid
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
+
+from lrs.errors import LRSWarning
 
 PARTIAL, COMMITTED = ".partial", ".committed"
 
@@ -88,22 +91,55 @@ def digest(job: Any) -> str:
     return hashlib.sha256(json.dumps(job).encode()).hexdigest()[:24]
 
 
+def _sealed(content: bytes, path: Path) -> bytes:
+    """Framed with a checksum, which covers the file's name too. JSON stays JSON."""
+    hasher = hashlib.sha256(os.fsencode(path.name))
+    hasher.update(content)
+    return b'["%s",%s]' % (hasher.hexdigest().encode(), content)
+
+
+def _unsealed(sealed: bytes, path: Path) -> bytes | None:
+    content = sealed.partition(b",")[2][:-1]
+    return content if _sealed(content, path) == sealed else None
+
+
+def warn_of_damage(path: Path) -> None:
+    warnings.warn(f"{path} is damaged, so that work is done again", LRSWarning, stacklevel=2)
+
+
+def write_sealed(path: Path, content: bytes) -> None:
+    write_file(path, _sealed(content, path))
+
+
+def read_sealed(path: Path) -> bytes | None:
+    """None if the file is missing or damaged."""
+    if not path.exists():
+        return None
+    if (content := _unsealed(path.read_bytes(), path)) is None:
+        warn_of_damage(path)
+    return content
+
+
 class Journal(dict[str, Any]):
     """Records by key, each appended to a file as it is added. Without a path, they are only held."""
 
     def __init__(self, path: Path | None) -> None:
         self._path, self._turn = path, threading.Lock()
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("a+b") as file:
-                file.seek(0)
-                whole = file.read().rpartition(b"\n")  # a crash may have cut the last line short
-                file.truncate(len(whole[0] + whole[1]))
-            self.update(map(json.loads, whole[0].splitlines()))
+        if path is None:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        *lines, unfinished = path.read_bytes().split(b"\n")  # a crash may have cut the last line short
+        sound = [content for line in lines if (content := _unsealed(line, path))]
+        self.update(map(json.loads, sound))
+        if len(sound) < len(lines):
+            warn_of_damage(path)
+        if len(sound) < len(lines) or unfinished:
+            write_file(path, b"".join(_sealed(content, path) + b"\n" for content in sound))
 
     def add(self, key: str, record: Any) -> None:
         with self._turn:
             self[key] = record
             if self._path:
-                with self._path.open("a") as file:
-                    file.write(json.dumps([key, record]) + "\n")
+                with self._path.open("ab") as file:
+                    file.write(_sealed(json.dumps([key, record]).encode(), self._path) + b"\n")

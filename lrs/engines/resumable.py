@@ -6,14 +6,16 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
+from lrs.core.bundle import Bundle
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
 from lrs.engines.lazy import LazyEngine
 from lrs.engines.protocol import Completion, Sampling
-from lrs.files import digest, write_file
+from lrs.files import digest, read_sealed, write_sealed
 
 CHUNK = 256
 
@@ -42,14 +44,19 @@ class ResumableEngine(LazyEngine):
         return [answered[index] for index in range(len(chats))]
 
     def _chunk(self, chats: list[Chat], sampling: Sampling, steering: Settings | None) -> list[list[Completion]]:
-        bundle = self.bundle if steering else None
-        gate = bundle and steering and bundle.gate_for(steering)
-        weights = bundle and [bundle.network.digest(), bundle.layer, asdict(bundle.scorer), gate and gate.digest()]
-        job = [asdict(self.options), self.model, weights, [asdict(chat) for chat in chats], asdict(sampling)]
-        path = self.folder and self.folder / f"{digest([*job, steering and asdict(steering)])}.json"
-        if path and path.exists():
-            return [[Completion(**answer) for answer in group] for group in json.loads(path.read_bytes())]
+        if self.folder is None:
+            return self.open().generate(chats, sampling, steering)
+        steered_by = self.bundle and steering and [asdict(steering), behaviour(self.bundle, steering)]
+        job = [asdict(self.options), self.model_files, steered_by, [asdict(chat) for chat in chats], asdict(sampling)]
+        path = self.folder / f"{digest(job)}.json"
+        if kept := read_sealed(path):
+            return [[Completion(**answer) for answer in group] for group in json.loads(kept)]
         groups = self.open().generate(chats, sampling, steering)
-        if path:
-            write_file(path, json.dumps([[asdict(answer) for answer in group] for group in groups]).encode())
+        write_sealed(path, json.dumps([[asdict(answer) for answer in group] for group in groups]).encode())
         return groups
+
+
+def behaviour(bundle: Bundle, settings: Settings) -> list[Any]:
+    """All of a bundle that its answers and scores under these settings depend on."""
+    network, gate = bundle.network, bundle.gate_for(settings)
+    return [network.digest(), network.description(), bundle.layer, asdict(bundle.scorer), gate and gate.digest()]

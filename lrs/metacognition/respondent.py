@@ -22,8 +22,10 @@ from lrs.core.settings import Settings
 from lrs.engines.lazy import LazyEngine
 from lrs.engines.options import CONCURRENT_REQUESTS, EngineOptions
 from lrs.engines.protocol import Completion, Sampling
+from lrs.engines.resumable import behaviour
 from lrs.errors import LRSError
 from lrs.files import Journal, digest
+from lrs.locks import locked
 
 RETRY_TEMPERATURE = 0.7
 DIALOGUES_AT_ONCE = 256
@@ -107,10 +109,25 @@ class Respondent:
         self, name: str, job: Any, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]
     ) -> list[Record]:
         """Each item's record. `job` and the items are JSON, and hold all else that the records depend on."""
-        gate = self.bundle and self.bundle.settings.scope == "auto" and self.bundle.scope_gate
-        scorer = self.bundle and [asdict(self.bundle.scorer), gate and gate.digest()]
-        made = [job, self.identity(), scorer, self.options.engine, self.options.dtype, asdict(self.sampling)]
-        journal = Journal(self.out and self.out / f"{name}-{digest(made)}.jsonl")
+        with locked(self.out):
+            return self._resume(
+                name, Journal(self.out and self.out / f"{name}-{self._key(job)}.jsonl"), items, dialogue
+            )
+
+    @property
+    def model_files(self) -> str | None:
+        """The model's identity by content, which a server does not tell."""
+        return None if self.options.kind == "server" else self._engine.model_files
+
+    def _key(self, job: Any) -> str:
+        scoring = self.bundle and behaviour(self.bundle, replace(self.bundle.settings, mode=self.mode))
+        who = self.identity() | ({"model": self.model_files} if self.model_files else {})
+        engine = [self.options.engine, self.options.dtype, self.options.vllm_args]
+        return digest([job, who, scoring, engine, asdict(self.sampling)])
+
+    def _resume[Item](
+        self, name: str, journal: Journal, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]
+    ) -> list[Record]:
         keys = [digest(item) for item in items]
         missing = [(key, item) for key, item in dict(zip(keys, items, strict=True)).items() if key not in journal]
         if missing:
