@@ -9,11 +9,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
 from benchmarks.timing import show
+from lrs.core.prompt import PromptStyle
+from lrs.core.signature import Signature
 from lrs.training.store import Shard, StoredTrace, TraceStore
 
 TRACES, TOKENS = 256, 128
@@ -29,8 +32,11 @@ main(sys.argv[1:])
 
 def write_store(folder: Path, shards: int, hidden: int) -> None:
     model = {"id": "synthetic", "architecture": "llama", "hidden_size": hidden, "num_layers": 2}
-    settings = {"model": model, "layer": 1, "prompt": {}, "shards": shards}
-    store = TraceStore.open_for(folder, settings | dict.fromkeys(("problems", "sampling", "engine")))
+    problems = {"count": shards * TRACES, "sha256": ""}
+    settings = {"model": model, "layer": 1, "prompt": asdict(PromptStyle()), "problems": problems, "sampling": None}
+    settings |= {"model_files": "", "engine": "imported", "grader": "auto", "grader_code": "auto"}
+    store = TraceStore.open_for(folder, settings | {"states_per_trace": 0, "shard_items": TRACES, "shards": shards})
+    store.write_signature(Signature(torch.arange(2), torch.randn(1, 2, hidden)))
     states = torch.randn(TRACES * TOKENS, hidden).bfloat16()
     for index in range(shards):
         traces = [StoredTrace(f"{index} {n}", "", "x" * 400, "wrong", n % 2.0, TOKENS, TOKENS) for n in range(TRACES)]

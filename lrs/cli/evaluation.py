@@ -11,17 +11,17 @@ from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
-from lrs.training.options import TrainOptions, VotingOptions
+from lrs.locks import locked
+from lrs.training.options import VotingOptions
 
 EXAMPLES = 4
 
 
-def _runner(arguments: Arguments, model: str, folder: Path | None) -> Any:
+def _runner(arguments: Arguments, model: str, grader: Any, sampling: Sampling, folder: Path | None = None) -> Any:
     from lrs.evaluation.arms import Runner
-    from lrs.tasks.grading import Grader
 
-    options, sampling = flags.read_options(arguments, EngineOptions()), flags.read_options(arguments, Sampling())
-    return Runner(model, options, sampling, Grader(arguments.grader or "auto"), folder)
+    options = flags.read_options(arguments, EngineOptions())
+    return Runner(model, options, flags.read_options(arguments, sampling), grader, folder)
 
 
 def configure_eval(parser: Parser) -> None:
@@ -46,6 +46,7 @@ def configure_eval(parser: Parser) -> None:
     flags.add_generation(parser)
 
 
+@flags.holding_out
 def evaluate(arguments: Arguments) -> Output:
     """Compare base, steered and other arms on the same problems."""
     from lrs.tasks.problems import problem_key, read_problems
@@ -57,11 +58,13 @@ def evaluate(arguments: Arguments) -> Output:
     from lrs.core.bundle_files import load
     from lrs.evaluation.arms import Arm, standard_arm
     from lrs.evaluation.compare import compare, unseen
+    from lrs.evaluation.graders import grader_for
     from lrs.evaluation.report import arm_rows, headline, report
     from lrs.evaluation.unrelated import side_effects
 
     bundle, model = flags.bundle_of(arguments)
-    runner = _runner(arguments, model, arguments.out and arguments.out / "answers")
+    grader = grader_for(bundle if problems else None, arguments.grader)
+    runner = _runner(arguments, model, grader, Sampling(), arguments.out and arguments.out / "answers")
     examples = [p for p in read_problems(arguments.examples) if p.solution][:EXAMPLES] if arguments.examples else []
     arms, steering = {}, bundle.on_trial()
     for name, _, source in (arm.partition("=") for arm in ["base", *arguments.arms]):
@@ -87,39 +90,52 @@ def configure_tune(parser: Parser) -> None:
     parser.add_argument("--traces", type=Path, metavar="DIR", help="tune on the validation problems of its own store")
     flags.add_problems(parser, required=False)
     parser.add_argument("--out", type=Path, metavar="DIR", help="write the tuned bundle here")
-    parser.add_argument("--new-scope", action="store_true", help="train the scope gate again, on these problems")
+    parser.add_argument(
+        "--new-scope", action="store_true", help="train the scope gate again, on these problems and this model"
+    )
     flags.add_options(parser, VotingOptions)
     flags.add_generation(parser)
 
 
 def tune(arguments: Arguments) -> Output | None:
     """Choose a bundle's default settings on validation problems, and record the verdict."""
-    from lrs.core.bundle_files import check_destination
-    from lrs.evaluation.compare import unseen
-    from lrs.training.fit import Trial, tune_on, validation_of
-    from lrs.training.store import TraceStore
-    from lrs.training.train import Training
-
     if bool(arguments.problems) == bool(arguments.traces):
         raise LRSError("give either --problems FILE or --traces DIR")
+    if arguments.traces and (arguments.problem_column or arguments.answer_column):
+        raise LRSError("--problem-column and --answer-column are for --problems; a store has no columns")
     if not arguments.out and not Path(arguments.bundle).is_dir():
-        raise LRSError(f"{arguments.bundle!r} is not a folder to update: pass --out DIR")
+        raise LRSError(f"{arguments.bundle!r}: no such folder to update. For a shipped or Hub bundle, pass --out DIR")
+    from lrs.training import ranks
+    from lrs.training.destination import check_same_network
+    from lrs.training.fit import tune_on
+
+    if ranks.rank() > 0:
+        return None
     out, voting = arguments.out or Path(arguments.bundle), flags.read_options(arguments, VotingOptions())
-    check_destination(out)
-    bundle, model = flags.bundle_of(arguments)
-    if arguments.new_scope:
-        bundle = replace(bundle, scope_gate=None)
+    with locked(out), locked(arguments.traces):
+        bundle, model = flags.bundle_of(arguments)
+        check_same_network(out, bundle)
+        if arguments.new_scope:
+            bundle = replace(bundle, scope_gate=None, signature=None)
+        return saved(tune_on([_trial(arguments, bundle, model)], voting), out)
+
+
+def _trial(arguments: Arguments, bundle: Any, model: str) -> Any:
+    """A store's problems are answered as its traces were made, but for the flags that are given."""
+    from lrs.evaluation.compare import unseen
+    from lrs.evaluation.graders import grader_for
+    from lrs.training.fit import Trial, validation_of
+    from lrs.training.store import TraceStore
+
     if arguments.problems:
+        runner = _runner(arguments, model, grader_for(bundle, arguments.grader), Sampling())
         every = flags.problems_of(arguments)
         problems, _ = unseen(every, bundle.seen_problems, None, 0)
-        trial = Trial(bundle, _runner(arguments, model, None), problems, [problem.text for problem in every])
-        return saved(tune_on([trial], voting), out)
-    store, made = TraceStore(arguments.traces), bundle.training
-    if store.settings["sampling"] is None or made.get("traces", {}).get("problems") != store.settings["problems"]:
-        raise LRSError(f"{arguments.traces} does not hold this bundle's problems with their answers: pass --problems")
-    options = TrainOptions(validation_share=made["validation_share"])
-    training = Training(options, flags.read_options(arguments, EngineOptions()), made["seed"], arguments.grader)
-    return saved(tune_on([validation_of(bundle, training, store)], voting), out)
+        return Trial(bundle, runner, problems, [problem.text for problem in every])
+    store = TraceStore(arguments.traces)
+    sampling = Sampling(**(store.settings["sampling"] or {}) | {"samples": 1})
+    runner = _runner(arguments, model, grader_for(bundle, arguments.grader, store.grader), sampling)
+    return validation_of(bundle, store, runner)
 
 
 COMMANDS = {"tune": (configure_tune, tune), "eval": (configure_eval, evaluate)}

@@ -1,6 +1,7 @@
 """Flags made from option dataclasses, and what a command hands back."""
 
 import argparse
+import functools
 import inspect
 import json
 import re
@@ -14,6 +15,7 @@ from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.files import write_file
+from lrs.locks import locked
 
 STEP_SETTINGS = ("step_size", "steps", "reward_threshold", "confidence_threshold", "scope")
 Parser = argparse.ArgumentParser
@@ -61,7 +63,10 @@ def add_problems(parser: Parser, required: bool = True) -> None:
 
 
 def add_grader(parser: Parser) -> None:
-    parser.add_argument("--grader", help="auto (default), math, choice, exact, FILE.py:FUNCTION or MODULE:FUNCTION")
+    parser.add_argument(
+        "--grader",
+        help="auto, math, choice, exact, FILE.py:FUNCTION or MODULE:FUNCTION (default: the bundle's, or auto)",
+    )
 
 
 def add_bundle(parser: Parser) -> None:
@@ -88,6 +93,17 @@ def bundle_of(arguments: Arguments) -> Any:
 
     bundle = load(arguments.bundle).with_settings(**given(arguments, Settings))
     return bundle, arguments.model or bundle.model.id
+
+
+def holding_out(run: Callable[[Arguments], Output]) -> Callable[[Arguments], Output]:
+    """A command that has its --out folder to itself."""
+
+    @functools.wraps(run)
+    def command(arguments: Arguments) -> Output:
+        with locked(arguments.out):
+            return run(arguments)
+
+    return command
 
 
 def reported(output: Output, folder: Path | None, name: str, page: Callable[[Any], Any]) -> Output:

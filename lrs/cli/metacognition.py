@@ -34,6 +34,12 @@ def _respondent(arguments: Arguments, steer: bool) -> Any:
     return respondent
 
 
+def _grader(arguments: Arguments, respondent: Any) -> Any:
+    from lrs.evaluation.graders import grader_for
+
+    return grader_for(respondent.bundle, arguments.grader)
+
+
 def _fresh(arguments: Arguments, problems: Any, respondent: Any, anchors: Any = ()) -> Any:
     from lrs.evaluation.compare import unseen
 
@@ -55,15 +61,15 @@ def configure_diagnose(parser: Parser) -> None:
     _add_respondent(parser)
 
 
+@flags.holding_out
 def diagnose(arguments: Arguments) -> Output:
     """Measure which signals know when the model is right, and fit a decision rule."""
     problems = flags.problems_of(arguments)
     from lrs.metacognition import diagnosis, reports
-    from lrs.tasks.grading import Grader
 
     with _respondent(arguments, arguments.steer) as respondent:
         anchors, _ = _fresh(arguments, problems, respondent)
-        found = diagnosis.diagnose(respondent, anchors, Grader(arguments.grader or "auto"), arguments.signals)
+        found = diagnosis.diagnose(respondent, anchors, _grader(arguments, respondent), arguments.signals)
     text = f"{reports.diagnosis_summary(found)}\n\n{flags.aligned(reports.signal_rows(found))}"
     return flags.reported(Output(found, text), arguments.out, "diagnosis", reports.diagnosis_page)
 
@@ -82,6 +88,7 @@ def configure_solve(parser: Parser) -> None:
     _add_respondent(parser)
 
 
+@flags.holding_out
 def solve(arguments: Arguments) -> Output:
     """Answer with a calibrated confidence, spending more tokens only where they are needed."""
     if bool(arguments.question) == bool(arguments.problems):
@@ -92,16 +99,15 @@ def solve(arguments: Arguments) -> Output:
         raise LRSError("limit must be at least 1")
     problems = flags.problems_of(arguments, need_answers=False)[: arguments.limit] if arguments.problems else []
     from lrs.metacognition.solve import is_right, solve
-    from lrs.tasks.grading import Grader
 
     options = {name: getattr(arguments, name) for name in ("strategy", "diagnosis", "attempts", "abstain_below")}
-    grader = Grader(arguments.grader or "auto")
     questions = [problem.text for problem in problems] or [arguments.question]
     with _respondent(arguments, arguments.steer) as respondent:
-        solutions = solve(questions, respondent, grader=grader, **options)
+        grader = _grader(arguments, respondent) if any(problem.answer for problem in problems) else None
+        solutions = solve(questions, respondent, grader=grader or arguments.grader, **options)
     rows = [asdict(solution) for solution in solutions]
     for row, solution, problem in zip(rows, solutions, problems, strict=False):
-        if problem.answer:
+        if grader and problem.answer:
             row["correct"] = is_right(solution, problem.answer, grader)
     if arguments.out:
         write_json_lines(arguments.out / "solutions.jsonl", rows)
@@ -131,13 +137,12 @@ def _compare(arguments: Arguments) -> Output:
     from lrs.metacognition import reports
     from lrs.metacognition.compare import compare
     from lrs.metacognition.diagnosis import read_diagnosis
-    from lrs.tasks.grading import Grader
 
     with _respondent(arguments, arguments.steer) as respondent:
         has_harness = arguments.diagnosis or arguments.strategy == "harness"
         rule, anchors = read_diagnosis(arguments.diagnosis, respondent) if has_harness else (None, set())
         chosen, left_out = _fresh(arguments, problems, respondent, anchors)
-        found = compare(respondent, chosen, Grader(arguments.grader or "auto"), rule)
+        found = compare(respondent, chosen, _grader(arguments, respondent), rule)
     found["left_out"] = left_out
     text = f"{reports.comparison_summary(found)}\n\n{flags.aligned(reports.arm_rows(found))}"
     return flags.reported(Output(found, text), arguments.out, "comparison", reports.comparison_page)
@@ -150,6 +155,7 @@ def configure_battery_run(parser: Parser) -> None:
     _add_respondent(parser)
 
 
+@flags.holding_out
 def battery_run(arguments: Arguments) -> Output:
     """Put the monitoring battery's items and probes to a model."""
     from lrs.metacognition.battery.files import write_results

@@ -1,5 +1,6 @@
 """Commands that make bundles, or move them in and out."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,22 +40,21 @@ def _collection(arguments: Arguments) -> Any:
 
 
 def _training(arguments: Arguments) -> Any:
-    from lrs.core.bundle_files import check_destination
     from lrs.training.train import Training
 
-    check_destination(arguments.out)
     options, engine = flags.read_options(arguments, TrainOptions()), flags.read_options(arguments, EngineOptions())
-    return Training(options, engine, flags.read_options(arguments, Sampling()).seed, arguments.grader)
+    return Training(options, engine, flags.read_options(arguments, Sampling()).seed, arguments.grader, arguments.model)
 
 
 def saved(bundle: Any, out: Path) -> Output | None:
     """Write the bundle and describe it, on the first rank alone."""
     from lrs.core.bundle_files import save
     from lrs.training import ranks
+    from lrs.training.destination import with_earlier_tuning
 
     if ranks.rank() > 0:
         return None
-    save(bundle, out)
+    save(bundle := with_earlier_tuning(bundle, out), out)
     figures, lines = bundle.validation, [f"wrote {out} (layer {bundle.layer})"]
     if "auroc" in figures:
         lines.append(
@@ -82,10 +82,12 @@ def configure_fit(parser: Parser) -> None:
 def fit(arguments: Arguments) -> Output | None:
     """Collect traces, train a bundle and tune it. A rerun resumes."""
     voting, collection = flags.read_options(arguments, VotingOptions()), _collection(arguments)
+    from lrs.training import ranks
     from lrs.training.fit import fit
 
-    traces = arguments.traces or Path(f"{arguments.out.resolve()}.traces")
-    return saved(fit(collection, _training(arguments), traces, voting, arguments.layers), arguments.out)
+    out, traces = arguments.out, arguments.traces or Path(f"{arguments.out.resolve()}.traces")
+    with ranks.locked(out):
+        return saved(fit(collection, _training(arguments), traces, out, voting, arguments.layers), out)
 
 
 def configure_collect(parser: Parser) -> None:
@@ -106,6 +108,7 @@ def collect(arguments: Arguments) -> Output | None:
 def configure_train(parser: Parser) -> None:
     parser.add_argument("--traces", required=True, type=Path, metavar="DIR", help="a store from lrs collect")
     parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="the bundle's folder")
+    parser.add_argument("--model", help="where the store's model is now, if it has moved")
     flags.add_grader(parser)
     flags.add_options(parser, TrainOptions)
     flags.add_generation(parser, ("seed",))
@@ -115,7 +118,16 @@ def train(arguments: Arguments) -> Output | None:
     """Train a bundle from a trace store. A rerun resumes."""
     from lrs.training.store import TraceStore
 
-    return saved(_training(arguments).run(TraceStore(arguments.traces)), arguments.out)
+    return _trained(_training(arguments), TraceStore(arguments.traces), arguments.out)
+
+
+def _trained(training: Any, store: Any, out: Path) -> Output | None:
+    from lrs.training import ranks
+    from lrs.training.destination import check_same_job
+
+    with ranks.locked(out):
+        check_same_job(out, training.inputs(store.settings), store.settings, [store.layer])
+        return saved(training.run(store), out)
 
 
 def configure_import(parser: Parser) -> None:
@@ -127,7 +139,7 @@ def configure_import(parser: Parser) -> None:
     parser.add_argument("--model", help="by default, the store's or the SAE's own")
     parser.add_argument("--layer", type=int, help="by default, the store's or the SAE's own")
     parser.add_argument("--out", type=Path, metavar="DIR", help="the bundle's folder; without it, the SAE is only read")
-    parser.set_defaults(grader=None)
+    flags.add_grader(parser)
 
 
 def import_(arguments: Arguments) -> Output | None:
@@ -137,14 +149,36 @@ def import_(arguments: Arguments) -> Output | None:
     if arguments.out and not arguments.reward:
         if not arguments.traces:
             raise LRSError("a bundle needs a reward model: pass --reward FILE, or --traces DIR to train one")
-        return train(arguments)
+        return _import_by_training(arguments)
     foreign = read_sae(arguments.sae)
     if not arguments.out:
         facts = foreign.description()
         return Output(facts, flags.aligned(facts.items()) + "\ntrain on it with: lrs fit --sae SAE ...")
+    from lrs.tasks.grading import Grader
+    from lrs.training import ranks
+    from lrs.training.destination import check_same_network
     from lrs.training.importing import imported
 
-    return saved(imported(foreign, arguments.reward, arguments.model, arguments.layer, arguments.traces), arguments.out)
+    with ranks.locked(arguments.out):
+        bundle = imported(foreign, arguments.reward, arguments.model, arguments.layer, arguments.traces)
+        if arguments.grader:
+            bundle = replace(bundle, training=bundle.training | {"grader": Grader(arguments.grader).identity})
+        check_same_network(arguments.out, bundle)
+        return saved(bundle, arguments.out)
+
+
+def _import_by_training(arguments: Arguments) -> Output | None:
+    from lrs.tasks.grading import BUILT_IN
+    from lrs.training import ranks
+    from lrs.training.store import TraceStore
+
+    training, store = _training(arguments), TraceStore(arguments.traces)
+    if arguments.layer not in (None, store.layer):
+        raise LRSError(f"{store.folder} holds states of layer {store.layer}, not {arguments.layer}")
+    if arguments.grader is None and store.grader not in BUILT_IN:
+        ranks.say("these traces have their own grader: without --grader, the reward model learns no steered text")
+        training.steered_traces = False
+    return _trained(training, store, arguments.out)
 
 
 def configure_export(parser: Parser) -> None:

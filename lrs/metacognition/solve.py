@@ -9,6 +9,7 @@ from typing import Any
 
 from lrs.core.prompt import PromptStyle
 from lrs.errors import LRSError, LRSWarning
+from lrs.evaluation.graders import voter_for
 from lrs.metacognition.diagnosis import read_diagnosis
 from lrs.metacognition.harness import ATTEMPTS, harness
 from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
@@ -71,7 +72,7 @@ def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) ->
 def by_vote(questions: Sequence[str], asked: Respondent, grader: Grader, attempts: int | None) -> list[Solution]:
     policy = stored_policy(asked)
     policy = replace(policy, attempts=attempts or policy.attempts)
-    job = [asdict(policy), grader.name]
+    job = [asdict(policy), grader.identity]
     records = asked.run("latent", job, questions, lambda text: latent(text, asked.prompt, policy, grader))
     if outside := sum(not record["in_scope"] for record in records):
         warnings.warn(
@@ -97,9 +98,12 @@ def solve(
     diagnosis: str | os.PathLike[str] | None = None,
     attempts: int | None = None,
     abstain_below: float = 0.0,
-    grader: str | Grader = "auto",
+    grader: str | Grader | None = None,
 ) -> Any:
-    """A `Solution` for one question, or a list for several. `grader` says what kind of answer to look for."""
+    """A `Solution` for one question, or a list for several.
+
+    `grader` says what kind of answer to look for; by default, it is the bundle's.
+    """
     if strategy not in ("latent", "harness"):
         raise LRSError(f"the strategy must be latent or harness; got {strategy!r}")
     if not 0 <= abstain_below <= 1 or not (attempts is None or 1 <= attempts <= MAX_ATTEMPTS):
@@ -109,7 +113,7 @@ def solve(
         raise LRSError("a question is empty")
     with nullcontext(respondent) if respondent else Respondent() as asked:
         if strategy == "latent":
-            solutions = by_vote(texts, asked, grader if isinstance(grader, Grader) else Grader(grader), attempts)
+            solutions = by_vote(texts, asked, voter_for(asked.bundle, grader), attempts)
         else:
             solutions = by_harness(texts, asked, read_diagnosis(diagnosis, asked)[0], attempts or ATTEMPTS)
     solutions = [s if (s.confidence or 0) >= abstain_below and s.answer else replace(s, answer=None) for s in solutions]

@@ -18,11 +18,13 @@ from lrs.core.bundle import Bundle
 from lrs.core.prompt import PromptStyle
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.loading import load_info, load_model, load_tokenizer
+from lrs.engines.hf.signature import signature_of
 from lrs.engines.hf.states import each_layer_states
+from lrs.engines.identity import model_identity
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Completion, Engine, Recording, Sampling
 from lrs.errors import LRSError
-from lrs.files import write_file
+from lrs.files import read_sealed, warn_of_damage, write_sealed
 from lrs.tasks.grading import OUTCOMES, Grade, Grader
 from lrs.tasks.problems import Problem
 from lrs.tasks.responses import LabelledTrace
@@ -68,6 +70,8 @@ class Collection:
             del steering["scope"]  # every problem of a store is steered, and stores of version 1 do not say so
         return {
             "model": asdict(self.info),
+            "model_files": model_identity(self.model),
+            "grader_code": self.grade.identity,
             "layer": self.recording.layer,
             "prompt": asdict(self.prompt),
             "problems": {"count": len(self.items), "sha256": hashlib.sha256(described.encode()).hexdigest()},
@@ -83,18 +87,23 @@ class Collection:
         }
 
     def run(self, folder: Path) -> TraceStore:
-        store = TraceStore.open_for(folder, self.settings())
-        missing = set(store.missing())
-        mine = [index for index in ranks.share(range(store.shard_count)) if index in missing]
-        if missing:
-            self._check_disk(folder, min(len(missing) * self.shard_items, len(self.items)) * self.samples)
-        if self.engine.kind != "hf" and not self.is_import:
-            self._generate_elsewhere(store, mine)
-        for index in ranks.progress(mine, "collecting", unit="shard") if mine else ():
-            completions = self._completions(store, index)
-            store.write(index, self._shard(index, completions))
-            _answers_path(store, index).unlink(missing_ok=True)
-        ranks.wait()
+        """Make what the store lacks, and whatever in it is damaged."""
+        with ranks.locked(folder):
+            store = TraceStore.open_for(folder, self.settings())
+            if absent := sum(not store.path(index).exists() for index in range(store.shard_count)):
+                self._check_disk(folder, min(absent * self.shard_items, len(self.items)) * self.samples)
+            mine = [index for index in ranks.share(range(store.shard_count)) if not store.is_sound(store.path(index))]
+            for path in filter(Path.exists, map(store.path, mine)):
+                warn_of_damage(path)
+            if self.engine.kind != "hf" and not self.is_import:
+                self._generate_elsewhere(store, mine)
+            if ranks.rank() == 0 and store.lacks_signature():
+                store.write_signature(signature_of(self._local.model, self._local.tokenizer, store.layer))
+            for index in ranks.progress(mine, "collecting", unit="shard") if mine else ():
+                completions = self._completions(store, index)
+                store.write(index, self._shard(index, completions))
+                _answers_path(store, index).unlink(missing_ok=True)
+            ranks.wait()
         return store
 
     def release(self) -> None:
@@ -123,7 +132,7 @@ class Collection:
 
     def _generate_elsewhere(self, store: TraceStore, shards: list[int]) -> None:
         """All the text first, so that vLLM has left the GPU before the model loads again for the states."""
-        shards = [index for index in shards if not _answers_path(store, index).exists()]
+        shards = [index for index in shards if not read_sealed(_answers_path(store, index))]
         if not shards:
             return
         if self.engine.kind == "vllm" and ranks.count() > 1:
@@ -132,7 +141,7 @@ class Collection:
         try:
             for index in ranks.progress(shards, "generating", unit="shard"):
                 answers = [asdict(completion) for completion in self._generate(engine, index)]
-                write_file(_answers_path(store, index), json.dumps(answers).encode())
+                write_sealed(_answers_path(store, index), json.dumps(answers).encode())
         finally:
             engine.close()
 
@@ -141,7 +150,9 @@ class Collection:
             return [Completion(item.response, item.grade.outcome == "truncated", 0) for item in self._items_of(index)]
         if self.engine.kind == "hf":
             return self._generate(self._local, index)
-        return [Completion(**answer) for answer in json.loads(_answers_path(store, index).read_bytes())]
+        if (answers := read_sealed(_answers_path(store, index))) is None:
+            raise LRSError(f"{_answers_path(store, index)} was damaged while this job ran: run it again")
+        return [Completion(**answer) for answer in json.loads(answers)]
 
     def _add_states(self, problems: list[str], completions: list[Completion]) -> None:
         """One teacher-forced pass, for text that was generated elsewhere."""

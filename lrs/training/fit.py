@@ -2,20 +2,22 @@
 
 import random
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from lrs.core.bundle import Bundle
-from lrs.engines.protocol import Sampling
+from lrs.errors import LRSError
 from lrs.evaluation.arms import Runner
 from lrs.evaluation.tune import tune
 from lrs.metacognition.respondent import Respondent
 from lrs.metacognition.thresholds import choose_thresholds
-from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
-from lrs.training import ranks
-from lrs.training.collect import Collection
+from lrs.training import manifest, ranks
+from lrs.training.collect import Collection, summary
+from lrs.training.corpus import Corpus, choose_validation
+from lrs.training.destination import check_same_job
 from lrs.training.options import VotingOptions
 from lrs.training.scope.gate import with_scope_gate
 from lrs.training.store import TraceStore
@@ -30,16 +32,18 @@ class Trial(NamedTuple):
     """every problem that is known, for a bundle that still needs its scope gate"""
 
 
-def validation_of(bundle: Bundle, training: Training, store: TraceStore) -> Trial:
-    """The store's validation problems, and a runner that answers them as its traces were made."""
-    runner = Runner(
-        store.model.id,
-        training.engine.for_steering(),
-        replace(Sampling(**store.settings["sampling"]), samples=1),
-        Grader(training.grader_for(store)),
-        store.folder / "answers",
-    )
-    problems = [Problem(trace.problem, trace.answer) for trace in training.held_out(store).traces(validation=True)]
+def validation_of(bundle: Bundle, store: TraceStore, runner: Runner) -> Trial:
+    """The problems that were held out when the bundle was trained on this store."""
+    store.require_complete()
+    made, here = bundle.training, store.settings | summary(store)
+    is_own = "seed" in made and "validation_share" in made and "problems" in made.get("traces", ())
+    if store.settings["sampling"] is None or not is_own:
+        raise LRSError(f"{store.folder} does not hold this bundle's problems with their answers: pass --problems")
+    if change := next(manifest.differences(made["traces"], here), None):
+        raise LRSError(f"this bundle was not trained on {store.folder} ({change}): pass its own store, or --problems")
+    corpus = Corpus([store], choose_validation(store, made["validation_share"], made["seed"]))
+    problems = [Problem(trace.problem, trace.answer) for trace in corpus.traces(validation=True)]
+    runner = replace(runner, engine=runner.engine.for_steering(), folder=store.folder / "answers")
     return Trial(bundle, runner, problems, [trace.problem for trace in store.traces()])
 
 
@@ -53,7 +57,11 @@ def tune_on(trials: Sequence[Trial], voting: VotingOptions) -> Bundle:
     for bundle, runner, problems, in_scope in trials:
         if bundle.scope_gate is None:
             bundle = with_scope_gate(bundle, in_scope, runner.model, runner.engine, runner.sampling.seed, runner.folder)
-        tuned.append((tune(bundle, runner, problems, len(trials)), runner, problems))
+        result = tune(bundle, runner, problems, len(trials))
+        is_guess = "grader" not in bundle.training and runner.grader.name == "auto"
+        if is_guess and bundle.steering.get("base_accuracy") and not result.steering["base_accuracy"]:
+            raise LRSError("no answer was right, and this bundle does not say how it was graded: name its --grader")
+        tuned.append((result, runner, problems))
     best, runner, problems = max(tuned, key=lambda trial: _merit(trial[0]))
     sampling, distinct, thresholds = runner.sampling, list(dict.fromkeys(problems)), {}
     random.Random(sampling.seed).shuffle(distinct)
@@ -61,17 +69,23 @@ def tune_on(trials: Sequence[Trial], voting: VotingOptions) -> Bundle:
     for mode in voting.modes:
         with Respondent(best, runner.model, steer=mode == "steer", **options) as respondent:
             thresholds[mode] = choose_thresholds(respondent, distinct[: voting.voting_problems], runner.grader)
-    return replace(best, voting=thresholds)
+    return replace(best, voting=best.voting | thresholds, training=best.training | {"grader": runner.grader.identity})
 
 
 def fit(
     collection: Collection,
     training: Training,
     traces: Path,
+    out: Path,
     voting: VotingOptions,
     layers: Sequence[int] = (),
 ) -> Bundle:
-    """With several `layers`, each gets a store of its own under `traces`, and the best on validation wins."""
+    """With several `layers`, each gets a store of its own under `traces`, and the best on validation wins.
+
+    The bundle is meant for `out`, which must not hold one that was made in another way.
+    """
+    if layers and collection.options.layer is not None:
+        raise LRSError("give either --layer or --layers")
     if not layers and collection.options.layer is None and training.foreign:
         collection = replace(collection, options=replace(collection.options, layer=training.foreign.layer))
     jobs = {
@@ -80,17 +94,28 @@ def fit(
     } or {traces: collection}
     for job in jobs.values():
         training.check(job.info, job.recording.layer)
-    trained = []
-    for folder, job in jobs.items():
-        store = job.run(folder)
-        job.release()
-        trained.append((training.run(store), store))
+    settings = collection.settings()
+    check_same_job(out, training.inputs(settings), settings, [job.recording.layer for job in jobs.values()])
+    with ExitStack() as locks:
+        for folder in (traces, *jobs):
+            locks.enter_context(ranks.locked(folder))
+        trained = []
+        for folder, job in jobs.items():
+            store = job.run(folder)
+            job.release()
+            trained.append((training.run(store), store))
+        best = _finished(trained, collection, voting)
+    return replace(best, training=best.training | {"layers_tried": list(dict.fromkeys(layers))}) if layers else best
+
+
+def _finished(trained: Sequence[tuple[Bundle, TraceStore]], collection: Collection, voting: VotingOptions) -> Bundle:
     best, store = max(trained, key=lambda pair: _merit(pair[0]))
     if ranks.rank() > 0:
         return best
+    runner = Runner(collection.model, collection.engine, replace(collection.sampling, samples=1), collection.grade)
     if collection.is_import:  # imported traces have no gold answers to tune on
         in_scope = [trace.problem for trace in store.traces()]
-        best = with_scope_gate(best, in_scope, store.model.id, training.engine, training.seed, store.folder / "answers")
-    else:
-        best = tune_on([validation_of(bundle, training, store) for bundle, store in trained], voting)
-    return replace(best, training=best.training | {"layers_tried": list(layers)}) if layers else best
+        return with_scope_gate(
+            best, in_scope, runner.model, runner.engine, runner.sampling.seed, store.folder / "answers"
+        )
+    return tune_on([validation_of(bundle, store, runner) for bundle, store in trained], voting)

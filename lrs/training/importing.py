@@ -44,4 +44,6 @@ def imported(foreign: ForeignSAE, reward: Path, name: str | None, layer: int | N
     record = {"recipe": "imported", "reward": reward.name, "mean_estimated": foreign.lacks_mean}
     settings = replace(PAPER_SETTINGS, mode="score")  # until tuning shows a gain
     bundle = Bundle(model, layer, Network(sae, transformer.folded(), relative=False), settings, training=record)
-    return replace(bundle, prompt=store.prompt) if store else bundle
+    if store is None:
+        return bundle
+    return replace(bundle, prompt=store.prompt, training=record | {"grader": store.grader}, signature=store.signature())

@@ -1,9 +1,7 @@
 """The one training loop: seeded, shared among ranks, stopped by validation loss, and resumable."""
 
 import copy
-import hashlib
 import io
-import json
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,8 +13,9 @@ from torch import Tensor, nn
 
 from lrs import __version__
 from lrs.errors import LRSError
-from lrs.files import write_file
+from lrs.files import read_sealed, write_sealed
 from lrs.training import ranks
+from lrs.training.tensors import checksum
 
 
 class Stage(nn.Module):
@@ -60,8 +59,8 @@ class Trainer:
         path = self._checkpoint(stage)
         losses: list[float] = []
         best = None
-        if path.exists():
-            saved = torch.load(path, map_location=self.device, weights_only=True)
+        if kept := read_sealed(path):
+            saved = torch.load(io.BytesIO(kept), map_location=self.device, weights_only=True)
             stage.load_state_dict(saved["stage"])
             optimizer.load_state_dict(saved["optimizer"])
             losses, best = saved["losses"], saved["best"]
@@ -77,7 +76,7 @@ class Trainer:
                 if ranks.rank() == 0:
                     state = {"stage": stage.state_dict(), "optimizer": optimizer.state_dict(), "best": best}
                     torch.save(state | {"losses": losses}, buffer := io.BytesIO())
-                    write_file(path, buffer.getvalue())
+                    write_sealed(path, buffer.getvalue())
                 bar.set_postfix(validation_loss=losses[-1], refresh=False)
                 bar.update()
         assert best is not None
@@ -87,10 +86,8 @@ class Trainer:
 
     def _checkpoint(self, stage: Stage) -> Path:
         """Named by the stage's starting point too, which holds what it took from earlier stages."""
-        hasher = hashlib.sha256(json.dumps([__version__, self.seed, self.job, stage.identity, ranks.count()]).encode())
-        for tensor in stage.state_dict().values():
-            hasher.update(tensor.cpu().numpy().tobytes())
-        return self.checkpoints / f"{stage.name.replace(' ', '-')}-{hasher.hexdigest()[:16]}.pt"
+        job = checksum(stage.state_dict(), [__version__, self.seed, self.job, stage.identity, ranks.count()])
+        return self.checkpoints / f"{stage.name.replace(' ', '-')}-{job[:16]}.pt"
 
     def _epoch(self, stage: Stage, optimizer: torch.optim.Optimizer, epoch: int) -> None:
         torch.manual_seed(self.seed * 1009 + epoch)

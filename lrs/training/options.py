@@ -60,6 +60,14 @@ class TrainOptions:
         if (self.solutions or self.recipe == "constant") and not self.has_guide:
             raise LRSError("--solutions and --recipe constant train a guide: drop --recipe paper or --guide-passes 0")
 
+    @staticmethod
+    def usual_latents(recipe: str | None, sae: str | None) -> int:
+        return 10 if recipe == "paper" and not sae else 256
+
+    @property
+    def latent_count(self) -> int:
+        return self.latents or self.usual_latents(self.recipe, self.sae)
+
     @property
     def has_guide(self) -> bool:
         return self.recipe != "paper" and self.guide_passes > 0

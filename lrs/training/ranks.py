@@ -4,13 +4,17 @@ import atexit
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 from tqdm import tqdm
+
+from lrs import locks
 
 
 def rank() -> int:
@@ -47,6 +51,11 @@ def total(tensor: Tensor) -> Tensor:
 
 def wait() -> None:
     total(torch.zeros(1))
+
+
+def locked(folder: Path | None) -> AbstractContextManager[None]:
+    """The first rank holds the folder for all. The others write nothing until they have met it in `wait`."""
+    return locks.locked(folder if rank() == 0 else None)
 
 
 def say(message: str) -> None:

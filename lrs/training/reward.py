@@ -18,6 +18,7 @@ from lrs.evaluation.statistics import auroc
 from lrs.training import ranks
 from lrs.training.corpus import Corpus, Example, moments, row_batches
 from lrs.training.loop import Stage
+from lrs.training.tensors import sae_checksum
 
 VALUE_UNITS = 128
 BATCH = 512
@@ -56,6 +57,7 @@ class TokenRewardStage(Stage):
         self.sae, self.corpus = sae, corpus
         self.layer = StandardisedLayer(sae, corpus, VALUE_UNITS)
         self.head = nn.Linear(VALUE_UNITS, 1)
+        self.identity = sae_checksum(sae)
 
     def batches(self, epoch: int | None) -> Iterator[list[Tensor]]:
         for shard in self.corpus.shards(validation=epoch is None, shuffle=epoch is not None):
@@ -90,7 +92,7 @@ class PaperRewardStage(Stage):
         super().__init__()
         self.sae, self.corpus = sae, corpus
         self.model = PaperRewardModel(sae.latents)
-        self.identity = float(sae.encoder.sum())
+        self.identity = sae_checksum(sae)
         is_right = [trace.label >= 0.5 for trace in corpus.traces(validation=False)]
         self.class_weight = {kind: len(is_right) / (2 * max(is_right.count(kind), 1)) for kind in (True, False)}
 

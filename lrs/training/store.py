@@ -1,10 +1,11 @@
-"""The trace store: a folder of safetensors shards, each written whole or not at all."""
+"""The trace store: a folder of safetensors shards, each written whole or not at all, with a checksum."""
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from contextlib import suppress
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -12,13 +13,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from lrs.core.bundle import ModelInfo
+from lrs.core.layout import MODEL, PROMPT
 from lrs.core.prompt import PromptStyle
+from lrs.core.signature import Signature
 from lrs.errors import LRSError
-from lrs.files import PARTIAL, write_file
-from lrs.training import ranks
+from lrs.files import PARTIAL, digest, write_file
+from lrs.locks import LOCK
+from lrs.training import manifest, ranks
+from lrs.training.tensors import checksum
 
-FORMAT_VERSION = 1
-MANIFEST = "store.json"
+SIGNATURE = "signature.safetensors"
 
 
 @dataclass(frozen=True)
@@ -43,75 +47,130 @@ class Shard(NamedTuple):
 
 
 class TraceStore:
-    """`settings` has all that decides the traces, so that a rerun can tell whether it is the same job."""
-
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            is_newer = manifest["format_version"] > FORMAT_VERSION
-            if not is_newer:
-                self.settings: dict[str, Any] = manifest["settings"]
-                self.shard_count: int = self.settings["shards"]
-                self.model, self.layer = ModelInfo(**self.settings["model"]), self.settings["layer"]
-                self.prompt = PromptStyle(**self.settings["prompt"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise LRSError(
-                f"{folder} is not a trace store, or is damaged ({error}): make one with lrs collect"
-            ) from None
-        if is_newer:
-            raise LRSError(f"{folder} has a newer format than this lrs reads: upgrade latent-reward-steering")
+        self.folder, self.signature_path = folder, folder / SIGNATURE
+        self.version, self.settings, self._job = manifest.read(folder)
+        self.shard_count: int = self.settings["shards"]
+        self.model = ModelInfo(**{name: self.settings["model"][name] for name in MODEL})
+        self.layer: int = self.settings["layer"]
+        self.prompt = PromptStyle(**{name: self.settings["prompt"][name] for name in PROMPT})
+        self._checksums: dict[Path, str] = {}
 
     @classmethod
-    def open_for(cls, folder: Path, settings: dict[str, Any]) -> TraceStore:
+    def open_for(cls, folder: Path, settings: manifest.Settings) -> TraceStore:
         """Start a store, or resume one that has the same settings."""
         settings = json.loads(json.dumps(settings))
-        if ranks.rank() == 0 and not (folder / MANIFEST).exists():
-            if folder.exists() and any(path.suffix != PARTIAL for path in folder.iterdir()):
+        if ranks.rank() == 0:
+            if (folder / manifest.MANIFEST).exists():
+                cls(folder)._adopt(settings)
+            elif folder.exists() and any(not path.name.endswith((PARTIAL, LOCK)) for path in folder.iterdir()):
                 raise LRSError(f"{folder} holds other files; choose an empty folder for the traces")
-            manifest = {"format_version": FORMAT_VERSION, "settings": settings}
-            write_file(folder / MANIFEST, json.dumps(manifest, indent=2).encode())
+            else:
+                manifest.write(folder, settings)
         ranks.wait()
-        store = cls(folder)
-        if changed := [name for name in settings if settings[name] != store.settings.get(name)]:
-            name = changed[0]
+        return cls(folder)
+
+    def _adopt(self, settings: manifest.Settings) -> None:
+        """Refuse other settings, but follow a model or a grader that has only moved."""
+        before = manifest.by_content(self.settings) if self.version > 1 else self.settings
+        now = manifest.by_content(settings) if self.version > 1 else settings
+        if change := next(manifest.differences(before, now), None):
             raise LRSError(
-                f"{folder} holds traces made with other settings: {name} was {store.settings.get(name)}, and is now "
-                f"{settings[name]}. Restore the settings, choose another folder, or delete this one"
+                f"{self.folder} holds traces made with other settings: {change}. "
+                "Restore the settings, choose another folder, or delete this one"
             )
-        return store
+        if any(settings[name] != self.settings[name] for name in manifest.NAMES):
+            manifest.rename(self.folder, settings)
+
+    @property
+    def grader(self) -> str:
+        """Its identity. Version 1 has only the name, of which the path is left out."""
+        name: str = self.settings["grader"]
+        return self.settings.get("grader_code", f"{name.rpartition(':')[2]}@unknown" if ":" in name else name)
 
     def path(self, index: int) -> Path:
         return self.folder / f"shard-{index:05d}.safetensors"
 
+    def is_sound(self, path: Path) -> bool:
+        """Each file is checked once. A shard of version 1 has no checksum, but no real state is all zeros."""
+        if path not in self._checksums:
+            with suppress(OSError, SafetensorError, KeyError, IndexError, ValueError), safe_open(path, "pt") as file:
+                tensors, stored = file.get_tensors(), (file.metadata() or {}).get("sha256")
+                found = self._checksum(path, tensors)
+                if stored is None and self.version == 1:
+                    shard = Shard(_traces_in(tensors["traces"]), tensors["states"], tensors["sentences"])
+                    stored = found if shard.states.any(1).all() else None
+                if stored == found:
+                    self._checksums[path] = found
+        return path in self._checksums
+
+    def _checksum(self, path: Path, tensors: dict[str, Tensor]) -> str:
+        """A file from another store, or under another name, does not pass."""
+        return checksum(tensors, [path.name, self._job])
+
     def missing(self) -> list[int]:
-        return [index for index in range(self.shard_count) if not self.path(index).exists()]
+        """The shards that are absent or damaged."""
+        return [index for index in range(self.shard_count) if not self.is_sound(self.path(index))]
+
+    def lacks_signature(self) -> bool:
+        return self.version > 1 and not self.is_sound(self.signature_path)
 
     def require_complete(self) -> None:
-        if missing := self.missing():
+        missing = list(map(self.path, self.missing()))
+        damaged = [path.name for path in missing if path.exists()]
+        if not missing and self.lacks_signature():
+            damaged = [SIGNATURE]
+        if damaged:
+            raise self._damage(damaged)
+        if missing:
             raise LRSError(
                 f"{self.folder} lacks {len(missing)} of its {self.shard_count} shards: run lrs collect again"
             )
 
+    def _damage(self, names: list[str]) -> LRSError:
+        more = f", and {len(names) - 1} more" * (len(names) > 1)
+        return LRSError(f"{self.folder / names[0]} is damaged{more}: run lrs collect again, which redoes only those")
+
+    def digest(self) -> str:
+        """Of everything in the shards."""
+        self.require_complete()
+        return digest([self._checksums[self.path(index)] for index in range(self.shard_count)])
+
+    def _write(self, path: Path, tensors: dict[str, Tensor]) -> None:
+        found = self._checksum(path, tensors)
+        write_file(path, safetensors.torch.save(tensors, {"sha256": found}))
+        self._checksums[path] = found
+
+    def _read(self, path: Path, *names: str) -> list[Tensor]:
+        with suppress(OSError, SafetensorError):
+            if self.is_sound(path):
+                with safe_open(path, "pt") as file:
+                    return [file.get_tensor(name) for name in names]
+        raise self._damage([path.name])
+
     def write(self, index: int, shard: Shard) -> None:
         described = bytearray(json.dumps([asdict(trace) for trace in shard.traces]).encode())
-        tensors = shard._asdict() | {"traces": torch.frombuffer(described, dtype=torch.uint8)}
-        write_file(self.path(index), safetensors.torch.save(tensors))
-
-    def _tensors(self, index: int, *names: str) -> list[Tensor]:
-        try:
-            with safe_open(self.path(index), "pt") as file:
-                return [file.get_tensor(name) for name in names]
-        except (OSError, SafetensorError) as error:
-            raise LRSError(f"{self.path(index)} is damaged ({error}): delete it and collect again") from None
+        self._write(self.path(index), shard._asdict() | {"traces": torch.frombuffer(described, dtype=torch.uint8)})
 
     def traces_of(self, index: int) -> list[StoredTrace]:
-        (described,) = self._tensors(index, "traces")
-        return [StoredTrace(**trace) for trace in json.loads(described.numpy().tobytes())]
+        return _traces_in(*self._read(self.path(index), "traces"))
 
     def traces(self) -> Iterator[StoredTrace]:
         for index in range(self.shard_count):
             yield from self.traces_of(index)
 
     def read(self, index: int) -> Shard:
-        return Shard(self.traces_of(index), *self._tensors(index, "states", "sentences"))
+        return Shard(self.traces_of(index), *self._read(self.path(index), "states", "sentences"))
+
+    def write_signature(self, signature: Signature) -> None:
+        self._write(self.signature_path, {name: tensor.contiguous() for name, tensor in vars(signature).items()})
+
+    def signature(self) -> Signature | None:
+        """Of the model that made the states. A store of version 1 has none."""
+        if self.version == 1:
+            return None
+        return Signature(*self._read(self.signature_path, *(field.name for field in fields(Signature))))
+
+
+def _traces_in(described: Tensor) -> list[StoredTrace]:
+    return [StoredTrace(**trace) for trace in json.loads(described.numpy().tobytes())]

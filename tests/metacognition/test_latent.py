@@ -136,9 +136,9 @@ def test_tune_solve_abstain_and_compare_from_the_command_line(cli, lab, tmp_path
         cli("solve", *others)
     cli("tune", "--bundle", tmp_path / "bundle", *lab.flags[2:-2])
 
-    solved = cli("solve", *others)
+    solved = cli("solve", *others, "--scope", "all")
     middle = float(np.median([row["confidence"] for row in solved["solutions"] if row["answer"]]))
-    careful = cli("solve", *others, "--abstain-below", middle + 1e-9)
+    careful = cli("solve", *others, "--scope", "all", "--abstain-below", middle + 1e-9)
     assert careful["abstained"] >= 20 > solved["abstained"] and careful["accuracy"] < solved["accuracy"]
     assert not any(row["correct"] for row in careful["solutions"] if row["answer"] is None)
 

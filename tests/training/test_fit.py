@@ -1,39 +1,36 @@
-import json
 from dataclasses import replace
 
 import pytest
 import torch
 
 import lrs
+from lrs.engines.hf.signature import signature_of
 from lrs.tasks.problems import problem_key, read_problems
+from lrs.training import fit
 from lrs.training.corpus import Corpus, choose_validation
 from lrs.training.store import TraceStore
 from tests import tiny
-
-SMALL = ["--latents", 16]
-
-
-def write_rows(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
+from tests.training.common import SMALL, write_rows
 
 
-def test_fit_equals_its_three_stages(cli, lab, traces, tmp_path):
-    printed = cli("fit", *lab.flags, *SMALL, "--out", tmp_path / "whole")
+def test_fit_equals_its_three_stages(cli, lab, fitted, traces, tmp_path):
     cli("train", "--traces", traces, "--grader", lab.grader, *SMALL, "--device", "cpu", "--out", tmp_path / "parts")
+    untuned = lrs.load(tmp_path / "parts")
+    assert untuned.settings.mode == "score" and untuned.scope_gate is None
+    assert torch.equal(untuned.signature.states, signature_of(lab.model, tiny.tokenizer(), 2).states)
     cli("tune", "--bundle", tmp_path / "parts", "--traces", traces, "--grader", lab.grader, "--device", "cpu")
 
     for name in ("config.json", "weights.safetensors"):
-        assert (tmp_path / "whole" / name).read_bytes() == (tmp_path / "parts" / name).read_bytes()
-    bundle = lrs.load(tmp_path / "whole")
-    assert 0 <= printed["validation"]["auroc"] <= 1 and bundle.steering["candidates"] == 4
+        assert (fitted / name).read_bytes() == (tmp_path / "parts" / name).read_bytes()
+    bundle = lrs.load(fitted)
+    assert 0 <= bundle.validation["auroc"] <= 1 and bundle.steering["candidates"] == 4
     assert bundle.seen_problems == {problem_key(p.text) for p in read_problems(lab.folder / "problems.jsonl")}
-    assert str(lab.grader) not in (tmp_path / "whole" / "config.json").read_text()
+    assert "grader.py" not in (fitted / "config.json").read_text()
 
 
 def test_guide_steers_the_frozen_model_toward_the_solutions(cli, lab, traces, tmp_path):
     problems = read_problems(lab.folder / "problems.jsonl")
-    rows = [{"problem": p.text, "answer": "7", "solution": "xABABABAB"} for p in problems]
+    rows = [{"problem": p.text, "solution": "xABABABAB"} for p in problems]
     solutions = ["--solutions", write_rows(tmp_path / "solutions.jsonl", rows), "--guide-passes", 20]
     cli("train", "--traces", traces, "--grader", lab.grader, *solutions, "--latents", 64, "--out", tmp_path / "bundle")
     bundle, tokenizer = lrs.load(tmp_path / "bundle"), tiny.tokenizer()
@@ -42,7 +39,7 @@ def test_guide_steers_the_frozen_model_toward_the_solutions(cli, lab, traces, tm
         prompts = [bundle.prompt.chat(p.text).token_ids(tokenizer) for p in read_problems(lab.folder / "others.jsonl")]
         return sum("ABAB" in tokenizer.decode(tiny.solo(lab.model, bundle, ids, 12, **settings)[0]) for ids in prompts)
 
-    assert taught(mode="off") == 0 and taught() >= 15
+    assert taught(mode="off") == 0 and taught(mode="steer", scope="all") >= 15
 
 
 @pytest.mark.parametrize("recipe", [["--recipe", "paper"], ["--guide-passes", 0, *SMALL]])
@@ -68,10 +65,32 @@ def test_constant_recipe_moves_every_state_the_same_way(cli, lab, traces, tmp_pa
     assert gradient.any() and torch.allclose(gradient, gradient[0], atol=1e-6)
 
 
-def test_fit_can_choose_the_layer(cli, lab, tmp_path):
-    printed = cli("fit", *lab.flags, *SMALL, "--guide-passes", 0, "--layers", 1, 3, "--out", tmp_path / "bundle")
-    assert printed["layer"] in (1, 3) and printed["validation"]["steering"]["candidates"] == 8
-    assert [TraceStore(path).layer for path in sorted((tmp_path / "bundle.traces").iterdir())] == [1, 3]
+def test_fit_can_choose_the_layer(cli, tmp_path):
+    """Only the problem tells the label, and the model's first two layers attend to nothing."""
+    model = tiny.saved_model(tmp_path / "model")
+    for layer in model.model.layers[:2]:
+        layer.self_attn.o_proj.weight.data.zero_()
+    model.save_pretrained(tmp_path / "model")
+    rows = [{"problem": "AB"[n % 2] * 20 + str(n), "response": "the same", "label": n % 2} for n in range(40)]
+    labelled = ["--model", tmp_path / "model", "--labelled", write_rows(tmp_path / "rows.jsonl", rows)]
+
+    printed = cli("fit", *labelled, *SMALL, "--guide-passes", 0, "--layers", 0, 3, 1, "--out", tmp_path / "bundle")
+
+    assert printed["layer"] == 3 and printed["validation"]["auroc"] > 0.9
+    assert [TraceStore(path).layer for path in sorted((tmp_path / "bundle.traces").iterdir())] == [0, 1, 3]
+
+
+def test_among_tuned_layers_the_larger_gain_wins_at_a_bar_that_counts_them_all(cli, lab, tmp_path, monkeypatch):
+    def rigged(bundle, *arguments):
+        tuned = tune(bundle, *arguments)
+        steering = tuned.steering | {"gain": float(bundle.layer == winner)}
+        return replace(tuned.with_settings(mode="score"), validation=tuned.validation | {"steering": steering})
+
+    tune, quick = fit.tune, [*SMALL, "--guide-passes", 0, "--voting", "none", "--traces", tmp_path / "traces"]
+    monkeypatch.setattr(fit, "tune", rigged)
+    for winner in (1, 3):
+        printed = cli("fit", *lab.flags, *quick, "--layers", 1, 3, "--out", tmp_path / f"bundle-{winner}")
+        assert (printed["layer"], printed["validation"]["steering"]["candidates"]) == (winner, 8)
 
 
 def test_repeats_of_a_problem_never_straddle_the_split(cli, lab, tmp_path):
@@ -99,6 +118,7 @@ def test_traces_of_one_kind_are_refused_and_leave_no_bundle(cli, lab, tmp_path, 
     [
         (["--layer", 4], "layer 4 is out of range.*choose 0 to 3"),
         (["--layers", 1, -1], "layer -1 is out of range"),
+        (["--layers", 1, 3, "--layer", 2], "either --layer or --layers"),
         (["--temperature", "nan"], "temperature must be finite"),
         (["--samples", 2], "set a temperature"),
         (["--latents", 513], "from 5 to 512"),

@@ -15,6 +15,7 @@ import torch
 
 import lrs
 from lrs.training.store import TraceStore
+from tests.training.common import SMALL, shards
 
 # Runs `lrs`, and sends itself SIGKILL halfway through the first write to a path that matches.
 KILLED = """
@@ -34,11 +35,6 @@ seen = []
 lrs.files._write_synced = write_then_die
 main(sys.argv[3:])
 """
-SMALL = ["--latents", 16]
-
-
-def shards(folder):
-    return {path.name: path.read_bytes() for path in sorted(folder.glob("shard-*.safetensors"))}
 
 
 def test_kill_9_in_each_stage_loses_no_shard_and_gives_the_same_bundle(cli, lab, tmp_path):
@@ -63,7 +59,7 @@ def test_kill_9_in_each_stage_loses_no_shard_and_gives_the_same_bundle(cli, lab,
 
     for name in ("config.json", "weights.safetensors"):
         assert (tmp_path / "broken" / name).read_bytes() == (tmp_path / "unbroken" / name).read_bytes()
-    assert not list(tmp_path.rglob("*.partial"))
+    assert not [*tmp_path.rglob("*.partial"), *tmp_path.rglob("*.lock")]
 
 
 def test_a_write_that_fails_midway_loses_no_shard(cli, lab, collected, traces):
@@ -94,16 +90,6 @@ def test_a_rerun_with_other_settings_mixes_nothing(cli, lab, collected, traces, 
     with pytest.raises(SystemExit, match=cause):
         cli("collect", *lab.flags, *flags, "--out", traces)
     assert shards(traces) == shards(collected)
-
-
-def test_damaged_and_newer_stores_are_refused(cli, traces, tmp_path):
-    shard = TraceStore(traces).path(1)
-    shard.write_bytes(shard.read_bytes()[:-10])
-    with pytest.raises(SystemExit, match=r"shard-00001.* is damaged"):
-        cli("train", "--traces", traces, "--out", tmp_path / "bundle")
-    (traces / "store.json").write_text(json.dumps({"format_version": 2}))
-    with pytest.raises(SystemExit, match="newer format"):
-        cli("train", "--traces", traces, "--out", tmp_path / "bundle")
 
 
 def test_two_ranks_collect_each_problem_once_and_train_the_same_sae(cli, lab, collected, traces, tmp_path):

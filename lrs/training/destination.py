@@ -1,0 +1,53 @@
+"""What a job may do to a bundle that is already in its folder: finish it, but never lose it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lrs.core.bundle import Bundle
+from lrs.core.bundle_files import check_destination
+from lrs.errors import LRSError
+from lrs.training import manifest, ranks
+from lrs.training.options import TrainOptions
+
+
+def _refusal(folder: Path, cause: str) -> LRSError:
+    return LRSError(f"{folder} holds {cause}. Choose another folder, or delete this one")
+
+
+def check_same_job(folder: Path, inputs: dict[str, Any], traces: manifest.Settings, layers: Sequence[int]) -> None:
+    """`inputs` are what the new bundle will record, and `traces` the settings of its store."""
+    if (old := check_destination(folder)) is None:
+        return
+    before: dict[str, Any] = {"recipe": None, **old.training}
+    before |= {"model": asdict(old.model), "prompt": asdict(old.prompt)}
+    before["layers"] = sorted(old.training.get("layers_tried", [old.layer]))
+    before["latents"] = old.training.get("latents") or TrainOptions.usual_latents(before["recipe"], before.get("sae"))
+    now = inputs | {"model": traces["model"], "prompt": traces["prompt"], "layers": sorted(layers)}
+    if "model_files" in old.training.get("traces", ()) and "model_files" in inputs["traces"]:
+        del now["model"]
+    for name in ("solutions", "sae"):  # a file that is known by its content may have a new name
+        if f"{name}_sha256" in before:
+            del now[name]
+    if change := next(manifest.differences(before, now), None):
+        raise _refusal(folder, f"a bundle made with other settings: {change}")
+
+
+def check_same_network(folder: Path, bundle: Bundle) -> None:
+    if (old := check_destination(folder)) and not _is_same(old, bundle):
+        raise _refusal(folder, "another bundle")
+
+
+def _is_same(one: Bundle, other: Bundle) -> bool:
+    return (one.layer, one.network.digest()) == (other.layer, other.network.digest())
+
+
+def with_earlier_tuning(bundle: Bundle, folder: Path) -> Bundle:
+    """A rerun that arrives at the same network keeps what was tuned since, unless it tuned that again."""
+    if (old := check_destination(folder)) is None or not _is_same(old, bundle):
+        return bundle
+    if old.steering and not bundle.steering:
+        ranks.say(f"{folder} holds the same network, already tuned, and stays as it is")
+        return old
+    return replace(bundle, voting=old.voting | bundle.voting)
