@@ -111,6 +111,17 @@ def test_view_marks_each_steered_token_and_keeps_text_as_text(lab, bundle):
     assert tags(page._repr_html_()) == ["iframe"]
 
 
+def test_the_view_command_writes_that_page_with_the_settings_given(cli, lab, bundle, tmp_path):
+    lrs.save(bundle, tmp_path / "bundle")
+    flags = ["--bundle", tmp_path / "bundle", "--max-tokens", 9, "--reward-threshold", 1, "--device", "cpu"]
+    printed = cli("view", "Why?", *flags, "--out", tmp_path / "page.html")
+    _, trace = tiny.solo(
+        lab.model, bundle, bundle.prompt.chat("Why?").token_ids(tiny.tokenizer()), 9, reward_threshold=1
+    )
+    assert printed == {"page": str(tmp_path / "page.html")}
+    assert (tmp_path / "page.html").read_text().count('class="steered"') == len(trace.steered) > 0
+
+
 def test_check_fails_when_the_step_is_wrong(bundle, monkeypatch):
     assert check_step(bundle, torch.device("cpu"))["passed"]
     correction = type(bundle.network).correction
