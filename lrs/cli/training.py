@@ -56,7 +56,7 @@ def saved(bundle: Any, out: Path) -> Output | None:
         return None
     save(bundle := with_earlier_tuning(bundle, out), out)
     figures, lines = bundle.validation, [f"wrote {out} (layer {bundle.layer})"]
-    if "auroc" in figures:
+    if figures.keys() >= {"auroc", "traces", "auroc_of_shortness"}:
         lines.append(
             f"validation AUROC {flags.figure(figures['auroc'])} on {figures['traces']} traces "
             f"(shortness alone: {flags.figure(figures['auroc_of_shortness'])})"

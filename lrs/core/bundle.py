@@ -76,8 +76,9 @@ class Bundle:
     def __post_init__(self) -> None:
         self.model.check_layer(self.layer)
         self.network.check(self.model.hidden_size)
-        for part in filter(None, (self.scope_gate, self.signature)):
-            part.check(self.model.hidden_size)
+        for part in (self.scope_gate, self.signature):
+            if part:
+                part.check(self.model.hidden_size)
 
     @property
     def steering(self) -> dict[str, Any]:

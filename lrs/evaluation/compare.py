@@ -13,7 +13,7 @@ from lrs.evaluation.arms import Answers, Arm, Runner
 from lrs.evaluation.ranking import Signals, ranking
 from lrs.evaluation.statistics import accuracy_interval, paired, pass_at_k
 from lrs.evaluation.verdict import where_both_finished
-from lrs.tasks.problems import Problem, problem_key
+from lrs.tasks.problems import Problem, distinct_key, problem_key
 
 
 def unseen(
@@ -23,7 +23,7 @@ def unseen(
     if limit is not None and limit < 1:
         raise LRSError("limit must be at least 1")
     fresh = [problem for problem in problems if problem_key(problem.text) not in seen]
-    distinct = list({problem_key(problem.text): problem for problem in fresh}.values())
+    distinct = list({distinct_key(problem.text): problem for problem in fresh}.values())
     if not distinct:
         raise LRSError(f"the bundle was trained or tuned on all {len(problems)} of these problems: use others")
     left_out = {"seen": len(problems) - len(fresh), "repeated": len(fresh) - len(distinct)}

@@ -10,7 +10,7 @@ from lrs.core.bundle import GAIN, Bundle
 from lrs.core.settings import LIMITS, Settings
 from lrs.evaluation.arms import Arm, Runner
 from lrs.evaluation.verdict import Tried, judge
-from lrs.tasks.problems import Problem, problem_key
+from lrs.tasks.problems import Problem, distinct_key, problem_key
 
 UNSURE = 0.72
 
@@ -31,7 +31,7 @@ def tune(bundle: Bundle, runner: Runner, problems: Sequence[Problem], rivals: in
 
     `rivals` counts the bundles, this one included, that are being chosen among on these problems.
     """
-    problems = list({problem_key(problem.text): problem for problem in problems}.values())
+    problems = list({distinct_key(problem.text): problem for problem in problems}.values())
     random.Random(runner.sampling.seed).shuffle(problems)
     field = every = candidates(bundle)
     rounds: dict[Settings | None, list[Tried]] = {settings: [] for settings in [None, *every]}

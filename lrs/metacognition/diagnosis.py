@@ -64,6 +64,7 @@ def diagnose(
         measured["reward_on_plain_answers"] = measure(right, [score for *_, score in plain])
     return {
         "respondent": respondent.identity(),
+        "model_files": respondent.model_files,
         "n": len(anchors),
         "unparsed": sum(record["unparsed"] for record in records),
         "accuracy": sum(right for right, _ in read) / len(anchors),
@@ -83,6 +84,8 @@ def read_diagnosis(source: str | os.PathLike[str] | None, respondent: Respondent
         stored = json.loads(path.read_bytes())
         rule, anchors = Rule(**stored["rule"]), set(map(int, stored["anchors"]))
         differing = [name for name, value in respondent.identity().items() if stored["respondent"][name] != value]
+        if len({stored.get("model_files"), respondent.model_files} - {None}) > 1 and "model" not in differing:
+            differing.append("model of that name")
         if (rule.classifier, rule.calibration) not in CANDIDATES or not set(rule.signals) <= set(RULE_SIGNALS):
             raise ValueError("its rule is unknown")
         rule([dict.fromkeys(rule.signals, 0.5)])

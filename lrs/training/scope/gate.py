@@ -20,6 +20,7 @@ from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.loading import load_model, load_tokenizer
 from lrs.engines.hf.signature import signature_of
 from lrs.engines.hf.states import each_layer_states
+from lrs.engines.identity import model_identity
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
@@ -106,7 +107,7 @@ def with_scope_gate(
     The gate reads this model's states, so the bundle takes this model's name and signature with it.
     """
     distinct, journal = sorted(set(problems)), Journal(folder and folder / "scope-gates.jsonl")
-    made = [bundle.network.digest(), bundle.layer, asdict(bundle.prompt), model, options.dtype]
+    made = [bundle.network.digest(), bundle.layer, asdict(bundle.prompt), model_identity(model), options.dtype]
     key = digest([__version__, TEXTS, made, distinct, seed])
     if key not in journal:
         engine = HFEngine(load_model(model, options.device, options.dtype), load_tokenizer(model), bundle)
