@@ -9,11 +9,13 @@ from pathlib import Path
 
 from accelerate import PartialState
 from datasets import Dataset
+from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from lrs.engines.options import EngineOptions
 from lrs.engines.resumable import ResumableEngine
 from lrs.rl import mar, smoke
+from lrs.rl.completions import with_reasoning_marks
 from lrs.tasks.problems import read_problems
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -36,7 +38,9 @@ with PartialState().main_process_first():  # the other processes then find the u
     rows = mar.scaffold_rows(writer, problems, 64 if options.smoke else 400)
     writer.close()
 
-rewards = mar.MaR(engine.open(options.judge)).rewards
+tokenizer = AutoTokenizer.from_pretrained(options.model)
+terms = mar.MaR(engine.open(options.judge)).rewards
+rewards = [with_reasoning_marks(term, tokenizer, config.chat_template_kwargs) for term in terms]
 trainer = GRPOTrainer(options.model, rewards, config, train_dataset=Dataset.from_list(rows))
 trainer.train()
 trainer.save_model()

@@ -7,9 +7,11 @@ python examples/train_mr_rlvr.py --smoke --out DIR
 import argparse
 
 from datasets import Dataset
+from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
 from lrs.rl import mr_rlvr, smoke
+from lrs.rl.completions import with_reasoning_marks
 from lrs.tasks.problems import read_problems
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -28,11 +30,12 @@ stages = {
     "answer": (mr_rlvr.answer_rows(problems), mr_rlvr.answer_reward),
 }
 
-model = options.model
+model, tokenizer = options.model, AutoTokenizer.from_pretrained(options.model)
 for name, (rows, reward) in stages.items():
     settings = mr_rlvr.GRPO | (smoke.SETTINGS if options.smoke else {"max_completion_length": 1024})
     config = GRPOConfig(f"{options.out}/{name}", **settings)
-    trainer = GRPOTrainer(model, reward, config, train_dataset=Dataset.from_list(rows))
+    marked = with_reasoning_marks(reward, tokenizer, config.chat_template_kwargs)
+    trainer = GRPOTrainer(model, marked, config, train_dataset=Dataset.from_list(rows))
     trainer.train()
     trainer.save_model()
     trainer.accelerator.wait_for_everyone()

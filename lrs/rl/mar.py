@@ -1,20 +1,23 @@
-"""Metacognition as Reward (Chen et al., arXiv 2605.23384):  R = (k + r) / n  +  a (1 - 0.3 s)  +  c."""
+"""Metacognition as Reward (Chen et al., arXiv 2605.23384):  R = w ((k + r) / n  +  a (1 - 0.3 s))  +  c.
 
-import re
+The paper has no `w`, so a wrong answer can score 2 and outrank a right one. Ours is 1 if right, and 1/3 if wrong.
+"""
+
 import statistics
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from lrs.engines.protocol import Engine
 from lrs.errors import LRSError, LRSWarning
+from lrs.rl.completions import Reward, texts_of
 from lrs.rl.judge import Case, Judge, knowledge_units
-from lrs.rl.rewards import text_of
 from lrs.rl.scaffold import SCAFFOLD, parse
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
 
 SHORTCUT_PENALTY = 0.3
+WRONG_WEIGHT = 1 / 3
 DAPO = {
     "loss_type": "dapo",
     "num_generations": 8,
@@ -32,6 +35,11 @@ class Terms(NamedTuple):
     knowledge: float | None
     plan: float | None
     correct: float
+
+    @property
+    def weight(self) -> float:
+        """Of the first two. A wrong answer keeps some, or a group with no right one would teach nothing."""
+        return 1.0 if self.correct else WRONG_WEIGHT
 
 
 def scaffold_rows(engine: Engine, problems: Sequence[Problem], max_tokens: int = 400) -> list[dict[str, Any]]:
@@ -53,10 +61,14 @@ class MaR:
 
     def __init__(self, engine: Engine, grader: Grader | None = None) -> None:
         self.judge, self.grade = Judge(engine), grader or Grader()
-        self.rewards: list[Callable[..., list[Any]]] = [self.knowledge, self.plan, self.correct]
+        self.rewards: list[Reward] = [self.knowledge, self.plan, self.correct]
 
     def terms(
-        self, replies: Sequence[str], problem: Sequence[str], answer: Sequence[str], units: Sequence[Sequence[str]]
+        self,
+        replies: Sequence[str],
+        problem: Sequence[str],
+        answer: Sequence[str | float],
+        units: Sequence[Sequence[str]],
     ) -> list[Terms]:
         rollouts = [parse(reply) for reply in replies]
         cases = {i: Case(problem[i], tuple(units[i]), rollout) for i, rollout in enumerate(rollouts) if rollout}
@@ -80,24 +92,21 @@ class MaR:
     def plan(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
         return self._process_term("plan", completions, **columns)
 
-    def correct(self, completions: Sequence[Any], answer: Sequence[str], **columns: Any) -> list[float]:
-        """From the last answer section, or from the whole text if there is none."""
-        texts = [text_of(completion) for completion in completions]
-        stated = [re.findall(r"<answer>(.*?)</answer>", text.rpartition("</think>")[2], re.DOTALL) for text in texts]
-        replies = [f"Answer: {found[-1].strip()}" if found else text for found, text in zip(stated, texts, strict=True)]
-        return [self.grade(reply, gold).credit for reply, gold in zip(replies, answer, strict=True)]
+    def correct(self, completions: Sequence[Any], answer: Sequence[str | float], **columns: Any) -> list[float]:
+        texts = texts_of(completions, columns.get("prompts"))
+        return [float(grade.correct) for grade in map(self.grade, texts, answer, strict=True)]
 
     def _process_term(
         self,
         name: str,
         completions: Sequence[Any],
         problem: Sequence[str],
-        answer: Sequence[str],
+        answer: Sequence[str | float],
         units: Any,
         **columns: Any,
     ) -> list[float | None]:
         """TRL adds None as zero, so an unjudged rollout takes its group's mean, which gives it no advantage."""
-        terms = self.terms([text_of(completion) for completion in completions], problem, answer, units)
+        terms = self.terms(texts_of(completions, columns.get("prompts")), problem, answer, units)
         values = [getattr(found, name) for found in terms]
         if name == "knowledge" and (log := columns.get("log_metric")):
             log("mar/judge_failures", values.count(None) / len(values))
@@ -105,10 +114,9 @@ class MaR:
         for text, value in zip(problem, values, strict=True):
             if value is not None:
                 groups.setdefault(text, []).append(value)
-        return [
-            statistics.fmean(groups[text]) if value is None and text in groups else value
-            for text, value in zip(problem, values, strict=True)
-        ]
+        means = {text: statistics.fmean(group) for text, group in groups.items()}
+        values = [means.get(text) if value is None else value for text, value in zip(problem, values, strict=True)]
+        return [value and value * found.weight for value, found in zip(values, terms, strict=True)]
 
     def labelled(self, rows: Sequence[dict[str, Any]], replies: Sequence[str]) -> list[dict[str, Any]]:
         """Rows for `lrs fit --labelled`, with R / 3 as the label. Unjudged replies are left out, with a warning."""
@@ -117,7 +125,7 @@ class MaR:
             {
                 "problem": row["prompt"][-1]["content"],
                 "response": reply,
-                "label": (found.knowledge + found.plan + found.correct) / 3,
+                "label": (found.weight * (found.knowledge + found.plan) + found.correct) / 3,
             }
             for row, reply, found in zip(rows, replies, terms, strict=True)
             if found.knowledge is not None and found.plan is not None

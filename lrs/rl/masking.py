@@ -34,7 +34,9 @@ def masked_task(problem: Problem, min_masks: int) -> Task:
     if len(hidden) < min_masks:
         raise Skipped(f"fewer than {min_masks} formulas to hide")
     # The final answer would give away the last formula's result.
-    pieces = re.sub(rf"(?<![\w.]){re.escape(problem.answer)}(?!\w|\.\d)", "?", visible).split("\0")
+    if problem.answer != "":
+        visible = re.sub(rf"(?<![\w.]){re.escape(str(problem.answer))}(?!\w|\.\d)", "?", visible)
+    pieces = visible.split("\0")
     numbers = [hidden.index(bare) + 1 for match in _FORMULA.finditer(text) if (bare := _bare(match[0])) in hidden]
     shown = pieces[0] + "".join(f"[{number}]{piece}" for number, piece in zip(numbers, pieces[1:], strict=True))
     formulas = {_bare(match[0]): " ".join(match[0].split()) for match in spans}

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from lrs.core.prompt import PromptStyle
+from lrs.rl.completions import texts_of
 from lrs.rl.masking import fill_reward, masked_task
 from lrs.rl.reordering import order_reward, order_task
-from lrs.rl.rewards import answer_reward, answer_rows, text_of
+from lrs.rl.rewards import answer_reward, answer_rows
 from lrs.rl.solutions import Skipped, Task
 from lrs.tasks.problems import Problem
 
@@ -64,6 +65,5 @@ def process_rows(
 def process_reward(
     completions: Sequence[Any], kind: Sequence[str], target: Sequence[list[str]], **columns: Any
 ) -> list[float]:
-    return [
-        REWARDS[task](text_of(reply), wanted) for reply, task, wanted in zip(completions, kind, target, strict=True)
-    ]
+    replies = texts_of(completions, columns.get("prompts"))
+    return [REWARDS[task](reply, wanted) for reply, task, wanted in zip(replies, kind, target, strict=True)]

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from lrs.core.prompt import PromptStyle
+from lrs.tasks.answers import after_reasoning
 
 SCAFFOLD = PromptStyle(
     instruction="Reply in these sections, in this order, with nothing outside them.\n"
@@ -25,7 +26,7 @@ class Rollout(NamedTuple):
 
 def parse(text: str) -> Rollout | None:
     """None unless each section stands once, in order, with text in it. Only the look-back may be left out."""
-    parts = re.split(f"<(/?(?:{'|'.join(Rollout._fields)}))>", text.rpartition("</think>")[2])
+    parts = re.split(f"<(/?(?:{'|'.join(Rollout._fields)}))>", after_reasoning(text))
     names, outside, inside = parts[1::4], parts[::4], [part.strip() for part in parts[2::4]]
     expected = [name for name in Rollout._fields if name != "lookback" or name in names]
     if names != expected or parts[3::4] != [f"/{name}" for name in expected] or "".join(outside).strip():

@@ -8,7 +8,7 @@ import lrs
 from lrs.engines.protocol import Completion
 from lrs.rl.judge import JUDGE, Case, read_verdict
 from lrs.rl.mar import MaR, scaffold_rows
-from lrs.rl.rewards import LatentReward
+from lrs.rl.rewards import LatentReward, answer_reward
 from lrs.rl.scaffold import parse
 from lrs.tasks.problems import Problem
 from tests import tiny
@@ -47,10 +47,23 @@ def rewards(mar, replies, **more):
 def test_terms_follow_the_formula_and_one_batch_serves_them_all():
     engine = judging()
     found = rewards(MaR(engine), [rollout(), rollout("8", lookback=""), rollout(), "It is 7."])
-    assert found["knowledge"] == [(2 + 1) / 4, 2 / 4, 3 / 4, 0]
-    assert found["plan"] == pytest.approx([0.8 * (1 - 0.3)] * 3 + [0])
+    assert found["knowledge"] == pytest.approx([(2 + 1) / 4, 2 / 4 / 3, 3 / 4, 0])
+    assert found["plan"] == pytest.approx([0.8 * (1 - 0.3), 0.56 / 3, 0.56, 0])
     assert found["correct"] == [1, 0, 1, 1]
     assert engine.batches == [2]
+
+
+@pytest.mark.filterwarnings("ignore:the judge gave no readable verdict")
+def test_the_best_wrong_rollout_ranks_below_the_worst_right_one():
+    perfect = judging(listed=[1, 2, 3, 4], follows_plan=1, shortcut=False)
+    engine = Scripted(lambda message: "Hmm." if "hard" in message else perfect.reply(message))
+    wrong = [rollout("8"), rollout("6, 7, 8"), rollout("7 or 8"), rollout("8", reasoning=r"hard \boxed{7}")]
+    totals = [sum(terms) for terms in zip(*rewards(MaR(engine), [*wrong, rollout(), "7"]).values(), strict=True)]
+    assert 0 < min(totals[:4]) <= max(totals[:4]) < totals[5] < totals[4] == 3
+
+
+def test_golds_may_be_numbers():
+    assert MaR(judging()).correct([rollout(), rollout("0")], [7, 0]) == answer_reward(["7", "0.5"], [7, 0.5]) == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -112,7 +125,7 @@ def test_units_are_read_from_a_numbered_list_and_missing_ones_are_reported():
 def test_mar_scores_label_traces_for_training(cli, lab, tmp_path):
     rows = [{"prompt": [{"content": f"q{n}"}], "problem": f"q{n}", "answer": "7", "units": UNITS} for n in range(20)]
     labelled = MaR(judging()).labelled(rows, [rollout(str(7 + n % 2)) for n in range(20)])
-    assert [row["label"] for row in labelled[:2]] == pytest.approx([(0.75 + 0.56 + 1) / 3, (0.75 + 0.56) / 3])
+    assert [row["label"] for row in labelled[:2]] == pytest.approx([(0.75 + 0.56 + 1) / 3, (0.75 + 0.56) / 9])
     (tmp_path / "labelled.json").write_text(json.dumps(labelled))
     flags = ["--labelled", tmp_path / "labelled.json", "--guide-passes", 0, "--latents", 8]
     assert cli("fit", "--model", lab.path, *flags, "--out", tmp_path / "bundle")["validation"]["traces"] == 4
@@ -127,3 +140,17 @@ def test_latent_reward_is_the_bundles_score():
         prompts=[list(chat.messages)] * 2, completion_ids=[tokens, [tiny.EOS]]
     )
     assert found == pytest.approx([trace.score, 0], abs=1e-5)
+
+
+def test_latent_reward_scores_the_prompt_that_the_policy_saw():
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    tokenizer.bos_token, tokenizer.add_bos_token = "<pad>", True
+    tokenizer.chat_template = "{{ bos_token }}{{ messages[0].content }}{{ mood }}"
+    bundle, chat = tiny.bundle(model), [{"role": "user", "content": "Why"}]
+    start, tokens = tokenizer.encode("Why so?"), tokenizer.encode("It is so.", add_special_tokens=False)
+    expected = lrs.score(model, bundle, start + tokens, len(start)).score
+    assert start.count(tokenizer.bos_token_id) == 1
+    plain, moody = LatentReward(model, tokenizer, bundle), LatentReward(model, tokenizer, bundle, {"mood": " so?"})
+    found = moody(prompts=["Why so?", "<pad>Why so?", chat], completion_ids=[tokens] * 3)
+    found += plain(prompts=[chat] * 2, completion_ids=[tokens] * 2, chat_template_kwargs=[{"mood": " so?"}, None])
+    assert found[:4] == [expected] * 4 and found[4] != expected
