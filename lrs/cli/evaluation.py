@@ -65,7 +65,11 @@ def evaluate(arguments: Arguments) -> Output:
     bundle, model = flags.bundle_of(arguments)
     grader = grader_for(bundle if problems else None, arguments.grader)
     runner = _runner(arguments, model, grader, Sampling(), arguments.out and arguments.out / "answers")
-    examples = [p for p in read_problems(arguments.examples) if p.solution][:EXAMPLES] if arguments.examples else []
+    examples = (
+        [p for p in read_problems(arguments.examples, need_answers=False) if p.solution][:EXAMPLES]
+        if arguments.examples
+        else []
+    )
     arms, steering = {}, bundle.on_trial()
     for name, _, source in (arm.partition("=") for arm in ["base", *arguments.arms]):
         if source and name in arms:
