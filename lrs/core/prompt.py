@@ -5,6 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+from lrs.core.marks import template_of
+from lrs.errors import LRSError
+
+SYSTEM_PROBE = "SystemProbe"
+NO_SYSTEM = "the model's chat template takes no system prompt: drop --system, or give that text as --instruction"
+
 
 @dataclass(frozen=True)
 class Chat:
@@ -26,11 +32,57 @@ class Chat:
         return "\n\n".join([*turns, "Answer:"])
 
     def token_ids(self, tokenizer: Any) -> list[int]:
+        """Refuses a system prompt or a thinking switch that the template would ignore."""
         if tokenizer.chat_template is None:
-            return tokenizer.encode(self.plain_text())
-        return tokenizer.apply_chat_template(
-            list(self.messages), add_generation_prompt=True, return_dict=False, **self.template_arguments()
-        )
+            ids = tokenizer.encode(self.plain_text())
+        else:
+            ids = tokenizer.encode(self._rendered(tokenizer), add_special_tokens=False)
+            self._check_system(tokenizer)
+        if self.thinking is not None:
+            self._check_thinking(tokenizer, ids)
+        if self.schema:  # it binds the very first token, which must then be past the reasoning
+            ids += tokenizer.encode(template_of(tokenizer).before_final(tokenizer, ids), add_special_tokens=False)
+        return ids
+
+    def _rendered(self, tokenizer: Any, **more: Any) -> str:
+        from jinja2 import TemplateError
+
+        arguments = self.template_arguments() | more
+        try:
+            return tokenizer.apply_chat_template(
+                list(self.messages), add_generation_prompt=True, tokenize=False, **arguments
+            )
+        except TemplateError as error:
+            others = tuple(message for message in self.messages if message["role"] != "system")
+            if others and others != self.messages:
+                replace(self, messages=others)._rendered(tokenizer)  # if this fails too, the cause lies elsewhere
+                raise LRSError(f"{NO_SYSTEM} (the template says: {error!s:.200})") from None
+            raise LRSError(f"the model's chat template refuses this chat: {error!s:.200}") from None
+
+    def _check_system(self, tokenizer: Any) -> None:
+        if self.messages and self.messages[0]["role"] == "system":
+            probe = replace(self, messages=({"role": "system", "content": SYSTEM_PROBE}, *self.messages[1:]))
+            if SYSTEM_PROBE not in probe._rendered(tokenizer):
+                raise LRSError(NO_SYSTEM)
+
+    def _is_switched_by(self, tokenizer: Any, name: str) -> bool:
+        if tokenizer.chat_template is None:
+            return False
+        return self._rendered(tokenizer, **{name: True}) != self._rendered(tokenizer, **{name: False})
+
+    def _check_thinking(self, tokenizer: Any, ids: list[int]) -> None:
+        """Without a switch, the setting must be what the model does anyway."""
+        if self._is_switched_by(tokenizer, "enable_thinking"):
+            return
+        template = template_of(tokenizer)
+        is_open, is_closed = template.leaves_open(tokenizer, ids), template.has_closed(tokenizer, ids)
+        is_unknown = not (is_open or is_closed) and self._is_switched_by(tokenizer, "thinking")
+        if is_unknown or self.thinking != (is_open or (template.may_think and not is_closed)):
+            flag, state = ("--thinking", "on") if self.thinking else ("--no-thinking", "off")
+            raise LRSError(
+                f"{flag} would be ignored: the model's chat template has no enable_thinking switch "
+                f"that turns thinking {state} for this chat. Drop the flag"
+            )
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Sampling:
+    """All that shapes a sample: no engine applies the penalties or cut-offs in a model's `generation_config.json`."""
+
     max_tokens: int = 512
     """longest answer, in tokens"""
     temperature: float = 0.0
@@ -47,8 +49,9 @@ class Sampling:
 @dataclass
 class Completion:
     text: str
+    """`<think>reasoning</think>final` if there is a reasoning, whatever the model's own marks"""
     truncated: bool
-    """cut off at the token limit, or by `stop_below`"""
+    """cut off at the token limit, or by `stop_below`, or ended inside its reasoning"""
     tokens: int
     prompt_ids: list[int] | None = None
     token_ids: list[int] | None = None
