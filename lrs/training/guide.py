@@ -10,21 +10,18 @@ import json
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, pad
-from torch.nn.utils.rnn import pad_sequence
 
 from lrs.core.network import Network, moved
 from lrs.core.reward import Dense, RewardModel
 from lrs.core.sae import SAE
-from lrs.core.site import split_output
 from lrs.engines.hf.engine import HFEngine
-from lrs.engines.hf.prefill import extend, prefill
-from lrs.engines.hf.states import decoder_layer
-from lrs.engines.layers import followed_by, replaced
+from lrs.engines.hf.teacher import steered_logits
+from lrs.engines.replies import reply_ids
 from lrs.errors import LRSError
 from lrs.training import ranks
 from lrs.training.corpus import Corpus
@@ -118,8 +115,9 @@ class GuideStage(Stage):
 
     def _tokens(self, solution: Solution) -> _Tokens:
         tokenizer = self.engine.tokenizer
-        ids = [*tokenizer.encode(solution.text, add_special_tokens=False), self.engine.stop_ids[-1]]
-        return _Tokens(self.prompt.chat(solution.problem).token_ids(tokenizer), ids[:SOLUTION_TOKENS])
+        prompt = self.prompt.chat(solution.problem).token_ids(tokenizer)
+        ids = [*reply_ids(tokenizer, prompt, solution.text), self.engine.stop_ids[-1]]
+        return _Tokens(prompt, ids[:SOLUTION_TOKENS])
 
     def batches(self, epoch: int | None) -> Iterator[tuple[list[_Tokens], Tensor]]:
         chosen = self.validation if epoch is None else self.schedule[epoch * BATCHES_PER_CHECK :][:BATCHES_PER_CHECK]
@@ -149,22 +147,15 @@ class GuideStage(Stage):
         device, model = self.head.device, self.engine.model
         network = self.network()
 
-        def steer(output: Any) -> None:
-            hidden, _ = split_output(output)
-            codes, distance = network.sae.encode(hidden.to(device, copy=True))
+        def correction(hidden: Tensor) -> Tensor:
+            codes, distance = network.sae.encode(hidden.to(device))
             _, tape = network.reward.forward(codes)
-            hidden += network.correction(codes, distance, tape, [STEP_SIZE]).to(hidden.device)
+            return network.correction(codes, distance, tape, [STEP_SIZE])
 
-        with torch.no_grad():
-            prompts = prefill(model, [sequence.prompt for sequence in sequences])
-        ids = pad_sequence([torch.tensor(s.solution) for s in sequences], batch_first=True, padding_value=-1)
-        ids, block = ids.to(model.device), decoder_layer(model, self.layer_index)
-        with replaced(block, "forward", followed_by(block.forward, steer)):
-            logits = extend(model, ids[:, :-1], prompts, every_logit=True).logits
-        # The first token is sampled unsteered, so it is never a target.
-        is_target = ids[:, 1:] >= 0
-        count = int(is_target.sum())
-        loss = cross_entropy(logits[is_target].float(), ids[:, 1:][is_target], reduction="sum").to(device)
+        prompts, solutions = zip(*sequences, strict=True)
+        logits = steered_logits(model, self.layer_index, prompts, solutions, correction)
+        targets = logits.new_tensor([token for ids in solutions for token in ids[1:]], dtype=torch.long)
+        count, loss = len(targets), cross_entropy(logits.float(), targets, reduction="sum").to(device)
         if self.training and self.sae_change is not None:
             loss = loss + count * RECONSTRUCTION_WEIGHT * unexplained(network.sae, stored_states).mean()
         return loss, count

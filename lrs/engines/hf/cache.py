@@ -52,8 +52,5 @@ def drop_rows(cache: Cache, finished: Tensor) -> Tensor:
     kept = torch.arange(count, device=finished.device)
     kept[holes] = fillers
     for layer in cache.layers:
-        if isinstance(layer, ChunkedLayer):
-            layer.keep_rows(count, holes, fillers)
-        else:
-            layer.reorder_cache(kept)  # type: ignore[arg-type]
+        layer.keep_rows(count, holes, fillers)  # type: ignore[union-attr]
     return kept

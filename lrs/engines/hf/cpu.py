@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-ATTENTION = "lrs_grouped"
+from lrs.engines.hf.architecture import CPU_ATTENTION, has_plain_attention
 
 
 def _attend(
@@ -19,8 +19,7 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """For one new token, two batched products beat the CPU's fused attention by about 2x."""
     batch, heads, length, width = query.shape
-    is_plain = all(options.get(name) is None for name in ("softcap", "position_bias"))
-    if length > 1 or mask is None or mask.dtype != torch.bool or mask.shape[1] > 1 or not is_plain:
+    if length > 1 or mask is None or mask.dtype != torch.bool or mask.shape[1] > 1:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
     grouped = query.reshape(batch, key.shape[1], -1, width) * (options.get("scaling") or width**-0.5)
     weights = (grouped @ key.mT).add_(mask.to(key.dtype).log_()).softmax(-1)
@@ -42,10 +41,10 @@ def tune_for_cpu(model: PreTrainedModel) -> None:
     if model.device.type != "cpu" or model.dtype != torch.bfloat16 or not has_fast_bf16():
         return
     for layer in model.modules():
-        if type(layer) is nn.Linear:
+        if type(layer) is nn.Linear and layer.weight.dtype == torch.bfloat16:
             packed = torch.ops.mkldnn._reorder_linear_weight(layer.weight.detach(), 64)
             layer.forward = functools.partial(_packed_linear, layer, packed)  # type: ignore[method-assign]
-    if model.config._attn_implementation == "sdpa":
-        AttentionInterface.register(ATTENTION, _attend)
-        AttentionMaskInterface.register(ATTENTION, sdpa_mask)
-        model.set_attn_implementation(ATTENTION)
+    if model.config._attn_implementation == "sdpa" and has_plain_attention(model):
+        AttentionInterface.register(CPU_ATTENTION, _attend)
+        AttentionMaskInterface.register(CPU_ATTENTION, sdpa_mask)
+        model.set_attn_implementation(CPU_ATTENTION)

@@ -3,32 +3,34 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import nullcontext
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import trange
+from tqdm import tqdm
 from transformers import PreTrainedModel
 
-from lrs.core.bundle import Bundle, ModelInfo
-from lrs.core.network import moved
+from lrs.core.bundle import Bundle
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
-from lrs.core.site import Site, split_output
-from lrs.core.trace import Trace, Watch
+from lrs.engines.hf.architecture import has_plain_attention, info_of, rope_limit
+from lrs.engines.hf.capacity import Capacity
 from lrs.engines.hf.decode import decode
 from lrs.engines.hf.grammar import Grammars, Vocabulary
+from lrs.engines.hf.sampler import Sampler
 from lrs.engines.hf.signature import check_bundle
-from lrs.engines.hf.states import decoder_layer
-from lrs.engines.layers import followed_by, replaced
+from lrs.engines.hf.states import decoder_layer, layer_states
+from lrs.engines.hf.stock import Batching, decode_stock
+from lrs.engines.hf.tap import Tap
+from lrs.engines.layers import tapped
 from lrs.engines.protocol import Completion, Recording, Sampling
+from lrs.engines.replies import read_reply
 from lrs.errors import LRSError
-
-MAX_BATCH = 256
-CPU_CACHE_BYTES = 8 * 2**30
 
 
 class HFEngine:
@@ -46,6 +48,9 @@ class HFEngine:
         self.batch_size, self.recording = batch_size, recording
         if bundle is not None:
             check_bundle(model, bundle)
+        if recording is not None:  # refuses a layer that cannot be read, before any work is done
+            layer_states(model, recording.layer, [[1, 1, 1]])
+        self._batching = Batching(model)
         configured = model.generation_config.eos_token_id
         stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
         self.stop_ids = [token for token in stops if token is not None]
@@ -67,14 +72,10 @@ class HFEngine:
         if not prompts:
             return []
         self.check_context(max(map(len, prompts)), sampling.max_tokens)
-        longest = max(map(len, prompts)) + sampling.max_tokens
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
-        batches = -(-len(order) // max(1, self._rows_that_fit(longest) // sampling.samples))
-        size = -(-len(order) // batches)
+        batches, sampling = self._plan(prompts, sampling)
         generator = torch.Generator(self.model.device).manual_seed(sampling.seed)
         grouped: list[list[Completion]] = [[] for _ in prompts]
-        for start in trange(0, len(order), size, unit="batch", leave=False, mininterval=1, disable=batches == 1):
-            indices = order[start : start + size]
+        for indices in tqdm(batches, unit="batch", leave=False, mininterval=1, disable=len(batches) == 1):
             schemas = [all_schemas[index] for index in indices] if all_schemas else []
             grammars = Grammars(self._vocabulary, schemas, sampling.samples) if any(schemas) else None
             batch = self._run_batch([prompts[index] for index in indices], sampling, steering, generator, grammars)
@@ -91,7 +92,8 @@ class HFEngine:
 
     @property
     def context(self) -> float:
-        return getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or math.inf
+        limit = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None) or 0
+        return limit if limit > 0 else math.inf
 
     def check_context(self, prompt_length: int, answer_length: int) -> None:
         if prompt_length + answer_length > self.context:
@@ -100,21 +102,25 @@ class HFEngine:
                 f"the model's context of {self.context}: lower max_tokens or shorten the text"
             )
 
-    def _rows_that_fit(self, length: int) -> int:
-        """From total memory, not free memory, so that a rerun makes the same batches."""
-        if self.batch_size:
-            return self.batch_size
-        config, device = self.model.config.get_text_config(decoder=True), self.model.device
-        heads = config.num_attention_heads
-        width = (getattr(config, "num_key_value_heads", None) or heads) * (
-            getattr(config, "head_dim", None) or config.hidden_size // heads
-        )
-        row_bytes = 2 * config.num_hidden_layers * width * length * self.model.dtype.itemsize
-        budget = CPU_CACHE_BYTES
-        if device.type == "cuda":
-            weights = sum(weight.nbytes for weight in self.model.parameters() if weight.device == device)
-            budget = (torch.cuda.get_device_properties(device).total_memory - weights) * 2 // 3
-        return min(MAX_BATCH, budget // row_bytes)
+    @functools.cached_property
+    def _capacity(self) -> Capacity:
+        return Capacity(self.model)
+
+    def _plan(self, prompts: Sequence[list[int]], sampling: Sampling) -> tuple[list[list[int]], Sampling]:
+        """The prompts' indices in even batches of like lengths, and the sampling of each batch."""
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
+        longest, groups = len(prompts[order[-1]]) + sampling.max_tokens, [order]
+        most = len(prompts) > 1 and (self.batch_size or self._capacity.rows(longest)) // sampling.samples
+        is_in_doubt = (most > 1 or sampling.samples > 1) and not has_plain_attention(self.model, longest)
+        if is_in_doubt and not self._batching.takes_neighbours:
+            return [[index] for index in order for _ in range(sampling.samples)], replace(sampling, samples=1)
+        if is_in_doubt and (longest > rope_limit(self.model) or not self._batching.takes_padding):
+            groups = [list(group) for _, group in itertools.groupby(order, lambda index: len(prompts[index]))]
+        batches = []
+        for group in groups:
+            size = math.ceil(len(group) / math.ceil(len(group) / max(1, most)))
+            batches += [group[start : start + size] for start in range(0, len(group), size)]
+        return batches, sampling
 
     def _run_batch(
         self,
@@ -129,116 +135,36 @@ class HFEngine:
         bundle = self.bundle if steering is not None and steering.mode != "off" else None
         if bundle and steering:
             bundle.settings_for(asdict(steering))  # refuses to steer past a missing scope gate
-        recording = self.recording
+        model, recording = self.model, self.recording
         if bundle and recording and recording.layer != bundle.layer:
             raise LRSError(f"cannot record layer {recording.layer} while steering layer {bundle.layer}")
-        count = len(prompts) * sampling.samples
-        tap = _Tap(bundle, steering, len(prompts), sampling.samples, recording is not None)
-        layer = decoder_layer(self.model, bundle.layer if bundle else recording.layer if recording else 0)
-        ids: list[list[int]] = [[] for _ in range(count)]
-        confidences: list[list[float]] = [[] for _ in range(count)]
-        with replaced(layer, "forward", followed_by(layer.forward, tap.after_layer)):
-            for step in decode(self.model, prompts, sampling, self.stop_ids, generator, grammars, lambda: tap.hopeless):
-                columns = step.sequences.tolist(), step.ids.tolist(), step.confidence.tolist()
-                for sequence, token, confidence in zip(*columns, strict=True):
-                    ids[sequence].append(token)
-                    confidences[sequence].append(confidence)
-                tap.next_rows = step.sequences[step.next_rows], step.confidence[step.next_rows]
+        sampler = Sampler(len(prompts), sampling, self.stop_ids, generator, grammars)
+        ids, longest, reader = sampler.ids, max(map(len, prompts)), bundle or recording
+        tap = Tap(bundle, steering, len(ids), longest, info_of(model.config).hidden_size, recording is not None)
+        loop = decode if has_plain_attention(model, longest + sampling.max_tokens) else decode_stock
+        with tapped(decoder_layer(model, reader.layer), tap.after_layer) if reader else nullcontext():
+            loop(model, prompts, sampler, tap)
 
-        states: Sequence[Tensor | None] = [None] * count
+        states: Sequence[Tensor | None] = [None] * len(ids)
         if recording:
-            states = [every[recording.positions(len(every))] for every in tap.states(ids, self.model)]
-        traces = tap.traces(ids) if steering is not None else [None] * count
+            states = [every[recording.positions(len(every))] for every in tap.states(ids, model.dtype)]
+        traces = tap.traces(ids) if steering is not None else [None] * len(ids)
         completions = []
         for row, (tokens, trace) in enumerate(zip(ids, traces, strict=True)):
-            truncated = tokens[-1] not in self.stop_ids
+            prompt, stopped = prompts[row // sampling.samples], tokens[-1] in self.stop_ids
             if trace is not None:
-                trace.dropped = truncated and len(tokens) < sampling.max_tokens
+                trace.dropped = not stopped and len(tokens) < sampling.max_tokens
+            text, truncated = read_reply(self.tokenizer, prompt, tokens, stopped)
             completions.append(
                 Completion(
-                    text=self.tokenizer.decode(tokens if truncated else tokens[:-1], skip_special_tokens=True),
+                    text=text,
                     truncated=truncated,
                     tokens=len(tokens),
-                    prompt_ids=prompts[row // sampling.samples],
+                    prompt_ids=prompt,
                     token_ids=tokens,
                     steering={} if trace is None else trace.summary(per_token=True),
-                    confidence=confidences[row],
+                    confidence=sampler.confidences[row],
                     states=states[row],
                 )
             )
         return completions
-
-
-class _Tap:
-    """Runs after the layer in each decode step of one batch: records states, then steers."""
-
-    def __init__(
-        self, bundle: Bundle | None, settings: Settings | None, prompts: int, samples: int, record: bool
-    ) -> None:
-        self.bundle, self.settings, self.record = bundle, settings, record
-        self.prompts, self.samples, self.rows = prompts, samples, prompts * samples
-        self.gate = bundle.gate_for(settings) if bundle and settings else None
-        self.prompt_ends: list[Tensor] = []
-        self.next_rows: tuple[Tensor, Tensor] | None = None
-        """the sequence and confidence of each row in the next forward pass; None for the prompt"""
-        self.site: Site | None = None
-        self.sequences: list[Tensor] = []
-        self.recorded: list[Tensor] = []
-        self.results: list[Tensor] = []
-        self.hopeless: Tensor | bool = False
-        self.watches: list[Watch] = []
-        if bundle and settings and settings.stop_below:
-            self.watches = [Watch(bundle.scorer, settings.stop_below) for _ in range(self.rows)]
-
-    @functools.cached_property
-    def in_scope(self) -> list[bool]:
-        """Of each sequence, once the prompts have been read. An opening that they share is read before them."""
-        if self.gate is None:
-            return [True] * self.rows
-        ends = torch.cat(self.prompt_ends)[-self.prompts :]
-        return moved(self.gate, ends.device).admits(ends).repeat_interleave(self.samples).tolist()
-
-    def after_layer(self, output: Any) -> None:
-        hidden, _ = split_output(output)
-        if self.next_rows is None:
-            if self.gate:
-                self.prompt_ends.append(hidden[:, -1].clone())
-            return
-        sequences, confidence = self.next_rows
-        self.sequences.append(sequences)
-        if self.record:
-            self.recorded.append(hidden[:, 0].to("cpu", copy=True))
-        if self.bundle is not None and self.settings is not None:
-            if self.site is None:
-                self.site = Site(self.bundle.network, hidden.device, self.rows)
-            if len(self.sequences) == 1 or len(sequences) < len(self.sequences[-2]):  # the rows have moved
-                is_on = self.site.settings.new_tensor(self.in_scope)[sequences.to(hidden.device), None]
-                self.site.settings[: len(hidden)] = torch.where(is_on > 0, is_on.new_tensor(self.settings.row()), 0)
-            self.site.confidence[: len(hidden)] = confidence
-            torch.ops.lrs.step(hidden, None, self.site.key)
-            self.results.append(self.site.results[: len(hidden)].clone())
-            if self.watches:
-                rewards = zip(sequences.tolist(), self.results[-1][:, 0].tolist(), strict=True)
-                verdicts = [self.in_scope[row] and self.watches[row].gives_up(reward) for row, reward in rewards]
-                self.hopeless = torch.tensor(verdicts, device=sequences.device)
-
-    def _by_sequence(self, steps: list[Tensor], ids: list[list[int]], empty: Tensor) -> Sequence[Tensor]:
-        if not steps:
-            return [empty] * len(ids)
-        order = torch.cat(self.sequences).cpu().argsort(stable=True)
-        return torch.cat(steps).cpu()[order].split([len(tokens) - 1 for tokens in ids])
-
-    def states(self, ids: list[list[int]], model: PreTrainedModel) -> Sequence[Tensor]:
-        empty = torch.empty(0, ModelInfo.of(model.config).hidden_size, dtype=model.dtype)
-        return self._by_sequence(self.recorded, ids, empty)
-
-    def traces(self, ids: list[list[int]]) -> list[Trace]:
-        if self.bundle is None or self.settings is None:
-            return [Trace("off") for _ in ids]
-        mode, results = self.settings.mode, self._by_sequence(self.results, ids, torch.empty(0, 2))
-        return [
-            Trace(mode, result[:, 0].tolist(), result[:, 1].bool().tolist(), self.bundle.scorer)
-            if in_scope
-            else Trace(mode, in_scope=False)
-            for result, in_scope in zip(results, self.in_scope, strict=True)
-        ]

@@ -2,21 +2,48 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RemoteEntryNotFoundError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 
 from lrs.core.bundle import ModelInfo
+from lrs.engines.hf.architecture import info_of
 from lrs.engines.hf.cpu import has_fast_bf16, tune_for_cpu
 from lrs.errors import LRSError
+
+
+def refuse_if_missing(name: str) -> None:
+    """After a failure to load: a mistyped folder looks like a Hub id, and the Hub's own error hides that."""
+    if Path(name).exists():
+        return
+    try:
+        hf_hub_download(name, "config.json")
+    except (GatedRepoError, RemoteEntryNotFoundError):
+        return
+    except (OSError, ValueError) as error:
+        doubt = ", or the Hub cannot be reached" if isinstance(error, LocalEntryNotFoundError) else ""
+        raise LRSError(f"cannot load model {name!r}: no such folder, and not on the Hub{doubt}") from None
 
 
 def _load(loader: Any, name: str, **options: Any) -> Any:
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError) as error:
-        raise LRSError(f"cannot load model {name!r}: {str(error).splitlines()[0]}") from None
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+    refuse_if_missing(name)
+    raise LRSError(f"cannot load model {name!r}: {cause}")
 
 
 def choose_device(name: str | None = None) -> torch.device:
@@ -29,11 +56,27 @@ def choose_device(name: str | None = None) -> torch.device:
 
 
 def load_info(name: str) -> ModelInfo:
-    return ModelInfo.of(_load(AutoConfig, name), name)
+    return info_of(_load(AutoConfig, name), name)
 
 
 def load_tokenizer(name: str) -> Any:
-    return _load(AutoTokenizer, name)
+    tokenizer = _load(AutoTokenizer, name)
+    return _load(AutoTokenizer, name, mistral_format=False) if is_mistrals_own(tokenizer) else tokenizer
+
+
+def is_mistrals_own(tokenizer: Any) -> bool:
+    """Such a tokenizer shows no chat template, and cannot encode the marks of a reasoning."""
+    return type(tokenizer).__name__ in ("MistralCommonBackend", "MistralTokenizer")
+
+
+def _model_loader(name: str) -> Any:
+    """Some models that also see images have no class for their text stack alone."""
+    try:
+        kind = type(AutoConfig.from_pretrained(name, trust_remote_code=False))
+    except (OSError, ValueError):  # an adapter has no config, and anything else fails again with its cause
+        return AutoModelForCausalLM
+    needs_whole = kind not in MODEL_FOR_CAUSAL_LM_MAPPING and kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if needs_whole else AutoModelForCausalLM
 
 
 def load_model(name: str, device: str | None = None, dtype: str = "auto") -> PreTrainedModel:
@@ -42,8 +85,8 @@ def load_model(name: str, device: str | None = None, dtype: str = "auto") -> Pre
     if place.type == "cpu" and dtype == "auto" and not has_fast_bf16():
         dtype = "float32"
     if device == "auto":
-        model = _load(AutoModelForCausalLM, name, dtype=dtype, device_map=device)
+        model = _load(_model_loader(name), name, dtype=dtype, device_map=device)
     else:
-        model = _load(AutoModelForCausalLM, name, dtype=dtype).to(place)
+        model = _load(_model_loader(name), name, dtype=dtype).to(place)
     tune_for_cpu(model.requires_grad_(False))
     return model

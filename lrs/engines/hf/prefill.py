@@ -1,4 +1,7 @@
-"""Reading a batch of prompts into one KV cache, with little work spent on padding or repeats."""
+"""Reading a batch of prompts into one KV cache, with little work spent on padding or repeats.
+
+For models with plain attention only: padding ends up in the midst of a row.
+"""
 
 from __future__ import annotations
 
@@ -10,11 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DynamicCache, PreTrainedModel
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers import PreTrainedModel
+from transformers.cache_utils import Cache
 
 from lrs.engines.hf.cache import ChunkedLayer
-from lrs.errors import LRSError
 
 GROUP_TOKENS = {"cpu": 512}  # a CPU is fastest while a group's activations fit in its cache
 DEFAULT_GROUP_TOKENS = 16384
@@ -41,15 +43,12 @@ def extend(
         logits_to_keep=0 if every_logit else 1,
         **({} if before is None else {before.cache_name: before.cache}),
     )
-    for name, value in output.items():
-        if isinstance(value, Cache):
-            return Prefilled(
-                value, name, mask, (output.logits if every_logit else output.logits[:, -1]).to(model.device)
-            )
-    raise LRSError(f"{type(model).__name__} returns no KV cache, so it cannot be decoded token by token")
+    name = next(name for name, value in output.items() if isinstance(value, Cache))
+    logits = output.logits if every_logit else output.logits[:, -1]
+    return Prefilled(output[name], name, mask, logits.to(model.device))
 
 
-def _left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+def left_padded(prompts: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     rows = [torch.tensor(prompt) for prompt in prompts]
     return pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(device)
 
@@ -82,15 +81,12 @@ def _shared_length(prompts: Sequence[Sequence[int]]) -> int:
 def prefill(model: PreTrainedModel, prompts: Sequence[Sequence[int]]) -> Prefilled:
     """Prompts should be sorted by length, so that each group has little padding."""
     device = model.device
-    if any(type(layer) is not DynamicLayer for layer in DynamicCache(config=model.config).layers):
-        # Sliding windows and recurrent states cannot have padding in their midst.
-        return extend(model, _left_padded(prompts, device))
     shared = _shared_length(prompts) if len(prompts) > 1 else 0
-    opening = extend(model, _left_padded([prompts[0][:shared]], device)) if shared else None
+    opening = extend(model, left_padded([prompts[0][:shared]], device)) if shared else None
     size = max(1, GROUP_TOKENS.get(device.type, DEFAULT_GROUP_TOKENS) // (max(map(len, prompts)) - shared))
     groups = []
     for start in range(0, len(prompts), size):
-        ids = _left_padded([prompt[shared:] for prompt in prompts[start : start + size]], device)
+        ids = left_padded([prompt[shared:] for prompt in prompts[start : start + size]], device)
         before = opening and select_rows(opening, torch.zeros(len(ids), dtype=torch.long, device=device))
         groups.append(extend(model, ids, before))
     return _stacked(groups)

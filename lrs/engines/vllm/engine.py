@@ -11,7 +11,9 @@ from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import save
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
+from lrs.engines.hf.loading import is_mistrals_own, load_tokenizer, refuse_if_missing
 from lrs.engines.protocol import Completion, Sampling
+from lrs.engines.replies import read_reply
 from lrs.engines.vllm import KEY
 from lrs.engines.vllm.catalog import request_arguments
 from lrs.engines.vllm.plugin import register
@@ -33,8 +35,16 @@ class VLLMEngine:
             arguments["additional_config"] = arguments.get("additional_config", {}) | {KEY: self._folder.name}
         # Given the choice, a small model can fill its whole reply with spaces.
         structured = {"backend": "guidance", "disable_any_whitespace": True}
-        self.llm = LLM(model, **{"structured_outputs_config": structured} | arguments)
+        # With "vllm", only the stop tokens are read from the model's generation_config.json.
+        defaults = {"structured_outputs_config": structured, "generation_config": "vllm"}
+        try:
+            self.llm = LLM(model, **defaults | arguments)
+        except (OSError, ValueError):
+            refuse_if_missing(model)
+            raise
         self.tokenizer = self.llm.get_tokenizer()
+        if is_mistrals_own(self.tokenizer):
+            self.tokenizer = load_tokenizer(arguments.get("tokenizer") or model)
 
     def generate(
         self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
@@ -58,7 +68,7 @@ class VLLMEngine:
             for index, chat in enumerate(chats)
         ]
         return [
-            [_completion(request.prompt_token_ids, output) for output in request.outputs]
+            [_completion(self.tokenizer, request.prompt_token_ids, output) for output in request.outputs]
             for request in self.llm.generate(prompts, parameters, use_tqdm=False)
         ]
 
@@ -67,11 +77,12 @@ class VLLMEngine:
         self.llm.llm_engine.engine_core.shutdown()
 
 
-def _completion(prompt_ids: list[int], output: Any) -> Completion:
+def _completion(tokenizer: Any, prompt_ids: list[int], output: Any) -> Completion:
     result = dict(getattr(output, KEY, {}))
+    text, truncated = read_reply(tokenizer, prompt_ids, output.token_ids, output.finish_reason == "stop")
     return Completion(
-        text=output.text,
-        truncated=output.finish_reason == "length",
+        text=text,
+        truncated=truncated,
         tokens=len(output.token_ids),
         prompt_ids=prompt_ids,
         token_ids=list(output.token_ids),
