@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
+import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
@@ -18,26 +19,34 @@ from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
 from lrs.core.network import moved
 from lrs.core.settings import Settings
-from lrs.core.site import NOT_RUN, Site, split_output, top_probability
+from lrs.core.site import NOT_RUN, Site, top_probability
 from lrs.core.trace import Trace, Watch
+from lrs.engines.hf.kept_cache import guard_caches
+from lrs.engines.hf.rereading import step_again
 from lrs.engines.hf.signature import check_bundle
-from lrs.engines.hf.states import decoder_layer, unwrapped
-from lrs.engines.layers import followed_by, replaced
-from lrs.errors import LRSError
+from lrs.engines.hf.states import decoder_layer, residual_stream, unwrapped
+from lrs.engines.layers import wrapped
+from lrs.engines.threads import Block
+from lrs.errors import LRSError, LRSWarning
 
 MIN_ROWS = 256
+PRIVATE_METHODS = ("_validate_generation_mode", "_get_logits_processor", "_get_stopping_criteria")
 
 # A model's compiled graphs refer to its last site, so the next block reuses that if it can.
 _last_site: weakref.WeakKeyDictionary[nn.Module, Site] = weakref.WeakKeyDictionary()
 _steered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_claiming = threading.Lock()
 
 
 def _refuse(feature: str, fix: str) -> NoReturn:
     raise LRSError(f"lrs.steer does not support {feature}: {fix}")
 
 
-def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
-    _refuse("continuous batching", "call generate() on a padded batch, or serve with vLLM")
+def _refuse_moved(model: nn.Module, name: str) -> NoReturn:
+    raise LRSError(
+        f"lrs.steer relies on {type(model).__name__}.{name}, which its generate() does not use in "
+        f"Transformers {transformers.__version__}: upgrade lrs, or install the Transformers release that it names"
+    )
 
 
 class _ReportingCriteria(StoppingCriteriaList):
@@ -54,29 +63,38 @@ class _Call:
 
     def __init__(self, model: PreTrainedModel, bundle: Bundle, settings: Settings) -> None:
         self.model, self.bundle, self.settings = model, bundle, settings
-        self.thread = threading.get_ident()
+        self.unreached = list(PRIVATE_METHODS)
         self.device = model.device
         self.site: Site | None = None
         """None while the prompt is read"""
         self.gate = bundle.gate_for(settings)
         self.prompt_ends = torch.ones(0)
         self.in_scope = torch.ones(0, dtype=torch.bool)
-        self.confidence: Tensor | None = None
+        self.prompt_length = 0
+        self.confidences: list[Tensor | None] = []
+        self.has_stepped = False
         self.running = torch.ones(0, dtype=torch.bool)
         self.steps: list[tuple[Tensor, Tensor]] = []
         self.watches: list[Watch] = []
         self.dropped: set[int] = set()
 
     def after_layer(self, output: Any) -> None:
-        hidden, _ = split_output(output)
+        hidden = residual_stream(output, self.bundle.model.hidden_size)
         if self.site is None:
             self.device, self.prompt_ends = hidden.device, hidden[:, -1].clone()
-        else:
+            return
+        if self.has_stepped:
+            _refuse("a model that runs the steered layer more than once for a token", "choose another layer or model")
+        self.has_stepped = True
+        if hidden.shape[1] == 1:
             torch.ops.lrs.step(hidden, None, self.site.key)
+        else:
+            step_again(self.site, hidden, self.prompt_length, self.confidences)
 
     def see_raw_logits(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        if self.settings.mode == "steer" and self.settings.confidence_threshold:
-            self.confidence = top_probability(logits)
+        is_needed = self.settings.mode == "steer" and self.settings.confidence_threshold
+        self.prompt_length = input_ids.shape[1] - len(self.confidences)
+        self.confidences.append(top_probability(logits) if is_needed else None)
         return logits
 
     def after_token(self, finished: Tensor) -> Tensor:
@@ -95,8 +113,9 @@ class _Call:
         self.running = self.running & ~finished.to(self.device)
         self.site.settings[:rows, 0] *= self.running
         self.site.results[:rows] = NOT_RUN
-        if self.confidence is not None:
-            self.site.confidence[:rows] = self.confidence
+        self.has_stepped = False
+        if self.confidences and self.confidences[-1] is not None:
+            self.site.confidence[:rows] = self.confidences[-1]
         return finished
 
     def _admitted(self, rows: int) -> Tensor:
@@ -122,6 +141,8 @@ class _Call:
         return site
 
     def traces(self) -> list[Trace]:
+        if self.unreached or self.site is None or not self.confidences:
+            _refuse_moved(self.model, (self.unreached or PRIVATE_METHODS[1 + bool(self.confidences) :])[0])
         traces = [
             Trace(self.settings.mode, scorer=self.bundle.scorer, dropped=row in self.dropped, in_scope=in_scope)
             for row, in_scope in enumerate(self.in_scope.tolist())
@@ -135,6 +156,14 @@ class _Call:
         return traces
 
 
+class _Thread(threading.local):
+    """Unlike a context variable, this can be read by compiled code."""
+
+    def __init__(self) -> None:
+        self.call: _Call | None = None
+        self.entered = False
+
+
 class Run:
     """`traces` has one trace per generated sequence, in order, over all calls in the block."""
 
@@ -142,39 +171,75 @@ class Run:
         self.traces: list[Trace] = []
         self.settings = settings
         self._model, self._bundle = model, bundle
-        self._call: _Call | None = None
+        self._block, self._here = Block(), _Thread()
         self._turn = threading.RLock()
         self._open = True
 
-    def _current_call(self) -> _Call:
-        call = self._call
-        if call is None or not (torch.compiler.is_compiling() or call.thread == threading.get_ident()):
+    def _current_call(self) -> _Call | None:
+        """None for a caller outside the block, who gets the stock model."""
+        call = self._here.call
+        if call is None and (self._here.entered if torch.compiler.is_compiling() else self._block.is_inside()):
             _refuse(
                 "running the model except through model.generate(), looked up inside the block",
                 "use lrs.score, outside the block, for existing text",
             )
         return call
 
-    def _after_layer(self, output: Any) -> None:
-        self._current_call().after_layer(output)
+    def _reached(self, name: str) -> _Call | None:
+        call = self._current_call()
+        if call is not None and name in call.unreached:
+            call.unreached.remove(name)
+        return call
 
-    def _generate(self, generate: Any, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call, output = self._current_call(), forward(*args, **kwargs)
+        if call is not None:
+            call.after_layer(output)
+        return output
+
+    def _generate(self, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._block.is_inside():
+            warnings.warn(
+                "this call of generate() is not steered: it comes from outside the model's lrs.steer block. "
+                "To steer it, start its thread or task inside the block.",
+                LRSWarning,
+                stacklevel=3,
+            )
+            return generate(*args, **kwargs)
         if kwargs.get("custom_generate") is not None:
             _refuse("custom_generate", "drop that argument")
         with self._turn:
             if not self._open:
                 raise LRSError("generate() began after its lrs.steer block had ended: join its thread inside the block")
-            if self._call is not None:
+            if self._here.call is not None:
                 _refuse("generate() inside generate()", "drop token_healing or the callback that generates")
-            self._call = _Call(self._model, self._bundle, self.settings)
+            call = self._here.call = _Call(self._model, self._bundle, self.settings)
             try:
                 output = generate(*args, **kwargs)
-                self.traces += self._call.traces()
-                return output
+                traces = call.traces()
+            except BaseException:
+                if call.site is not None and self.settings.mode == "steer":
+                    guard_caches(kwargs.values(), None)
+                raise
             finally:
-                self._call = None
+                self._here.call = None
+            if any(any(trace.steered) for trace in traces):
+                returned = output.values() if isinstance(output, dict) else ()
+                guard_caches([*kwargs.values(), *returned], len(call.steps))
+            self.traces += traces
+            return output
 
-    def _validate_generation_mode(self, validate: Any, mode: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    def _batch_continuously(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._block.is_inside():
+            _refuse("continuous batching", "call generate() on a padded batch, or serve with vLLM")
+        return method(*args, **kwargs)
+
+    def _validate_generation_mode(self, validate: Any, /, *args: Any, **kwargs: Any) -> None:
+        if self._reached("_validate_generation_mode"):
+            self._check_decoding(*[*args, *kwargs.values()][:2])
+        validate(*args, **kwargs)
+
+    def _check_decoding(self, mode: Any, config: Any) -> None:
         if mode.value not in ("greedy_search", "sample"):
             _refuse(mode.value.replace("_", " "), "decode greedily or sample, with num_beams=1 and no assistant")
         if not config.use_cache:
@@ -183,25 +248,30 @@ class Run:
             _refuse("guidance_scale, which runs the model twice a token", "drop that argument")
         if self.settings.stop_below and config.eos_token_id is None:
             _refuse("stop_below without an end token, as a dropped row would run on", "pass eos_token_id")
-        validate(mode, config, *args, **kwargs)
 
-    def _get_logits_processor(self, build: Any, *args: Any, **kwargs: Any) -> LogitsProcessorList:
-        return LogitsProcessorList([self._current_call().see_raw_logits, *build(*args, **kwargs)])
+    def _get_logits_processor(self, build: Any, /, *args: Any, **kwargs: Any) -> LogitsProcessorList:
+        call, processors = self._reached("_get_logits_processor"), build(*args, **kwargs)
+        return LogitsProcessorList([call.see_raw_logits, *processors]) if call else processors
 
-    def _get_stopping_criteria(self, build: Any, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
-        criteria = _ReportingCriteria(build(*args, **kwargs))
-        criteria.report = self._current_call().after_token
+    def _get_stopping_criteria(self, build: Any, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
+        call, criteria = self._reached("_get_stopping_criteria"), build(*args, **kwargs)
+        if call:
+            criteria = _ReportingCriteria(criteria)
+            criteria.report = call.after_token
         return criteria
 
     def _attach(self, undo: ExitStack) -> None:
         model = self._model
-        layer = decoder_layer(model, self._bundle.layer)
-        undo.enter_context(replaced(layer, "forward", followed_by(layer.forward, self._after_layer)))
-        for name in ("generate", "_validate_generation_mode", "_get_logits_processor", "_get_stopping_criteria"):
-            wrapper = functools.partial(getattr(self, "_" + name.lstrip("_")), getattr(model, name))
-            undo.enter_context(replaced(model, name, wrapper))
+        undo.enter_context(self._block.entered())
+        self._here.entered = True
+        undo.enter_context(wrapped(decoder_layer(model, self._bundle.layer), "forward", self._forward))
+        for name in (*PRIVATE_METHODS, "generate"):
+            if not hasattr(model, name):
+                _refuse_moved(model, name)
+            undo.enter_context(wrapped(model, name, getattr(self, "_" + name.lstrip("_"))))
         for name in ("generate_batch", "init_continuous_batching"):
-            undo.enter_context(replaced(model, name, _refuse_continuous_batching))
+            if hasattr(model, name):
+                undo.enter_context(wrapped(model, name, self._batch_continuously))
         undo.callback(self._close)
 
     def _close(self) -> None:
@@ -215,11 +285,12 @@ def steer(model: nn.Module, bundle: Bundle | str | os.PathLike[str], **settings:
     """Steer every `model.generate()` in the block. Settings that are not given come from the bundle."""
     bundle, inner = load(bundle), unwrapped(model)
     run = Run(inner, bundle, bundle.settings_for(settings))
-    check_bundle(inner, bundle)
-    if inner in _steered:
-        raise LRSError("this model is already inside an lrs.steer block; blocks cannot be nested")
     with ExitStack() as undo:
-        _steered.add(inner)
+        with _claiming:
+            if inner in _steered:
+                raise LRSError("this model is already inside an lrs.steer block; blocks cannot be nested or overlap")
+            _steered.add(inner)
         undo.callback(_steered.discard, inner)
+        check_bundle(inner, bundle)
         run._attach(undo)
         yield run
