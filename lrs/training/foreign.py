@@ -1,4 +1,4 @@
-"""Other people's SAEs and reward models: Venhoff et al.'s and the paper's checkpoints, and SAELens."""
+"""Other people's SAEs and reward models: Venhoff et al.'s and the paper's checkpoints, SAELens and sparsify."""
 
 import pickle
 import re
@@ -34,6 +34,17 @@ class ForeignSAE:
         if self.layer not in (None, layer):
             raise LRSError(f"the SAE reads the output of layer {self.layer}, not {layer}: pass --layer {self.layer}")
         model.check_layer(layer)
+
+
+def layer_of(hook_name: str | None) -> int:
+    """The decoder layer whose output a hook reads."""
+    after = re.fullmatch(r"blocks\.(\d+)\.hook_resid_post|(?:\w+\.)*(?:layers|h)\.(\d+)", hook_name or "")
+    before = re.fullmatch(r"blocks\.([1-9]\d*)\.hook_resid_pre", hook_name or "")
+    if after:
+        return int(after[1] or after[2])
+    if before:
+        return int(before[1]) - 1
+    raise LRSError(f"the SAE was trained on {hook_name}, but lrs steers the residual stream after a decoder layer")
 
 
 def _checkpoint(path: Path) -> dict[str, Any]:
@@ -97,7 +108,8 @@ def read_sae(source: str) -> ForeignSAE:
     if path.is_file():
         return read_venhoff(path)
     if not path.is_dir() and ":" not in source:
-        raise LRSError(f"no SAE {source!r}: give a SAELens folder, a SAELens RELEASE:ID, or a .pt file")
+        raise LRSError(f"no SAE {source!r}: give a SAELens or sparsify folder, a SAELens RELEASE:ID, or a .pt file")
     from lrs.training.saelens import read_saelens
+    from lrs.training.sparsify import is_sparsify, read_sparsify
 
-    return read_saelens(source)
+    return read_sparsify(path) if is_sparsify(path) else read_saelens(source)

@@ -12,7 +12,7 @@ from lrs.core.bundle import Bundle
 from lrs.core.sae import SAE
 from lrs.errors import LRSError
 from lrs.files import write_folder
-from lrs.training.foreign import ForeignSAE
+from lrs.training.foreign import ForeignSAE, layer_of
 
 ARCHITECTURES = {"standard": "relu", "gated": "gated", "jumprelu": "jumprelu", "topk": "topk"}
 # TransformerLens never centres models with RMS norms, whatever its flag says.
@@ -44,17 +44,6 @@ def _load(source: str) -> Any:
 
 def _unknown(architecture: str) -> LRSError:
     return LRSError(f"the SAE's architecture is {architecture!r}; lrs serves {', '.join(ARCHITECTURES)}")
-
-
-def layer_of(hook_name: str | None) -> int:
-    """The decoder layer whose output a hook reads."""
-    after = re.fullmatch(r"blocks\.(\d+)\.hook_resid_post|(?:\w+\.)*(?:layers|h)\.(\d+)", hook_name or "")
-    before = re.fullmatch(r"blocks\.([1-9]\d*)\.hook_resid_pre", hook_name or "")
-    if after:
-        return int(after[1] or after[2])
-    if before:
-        return int(before[1]) - 1
-    raise LRSError(f"the SAE was trained on {hook_name}, but lrs steers the residual stream after a decoder layer")
 
 
 def _was_centred(metadata: Any) -> bool:

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import lrs
 from lrs.core.synthetic import paper_network
@@ -196,3 +197,52 @@ def test_a_pickle_that_would_run_code_is_refused(tmp_path):
     with pytest.raises(lrs.LRSError, match="safely"):
         read_sae(str(tmp_path / "sae.pt"))
     assert not (tmp_path / "ran").exists()
+
+
+def saved_sparsify(folder, **config):
+    """In the layout of sparsify's `save_to_disk`."""
+    torch.manual_seed(0)
+    shapes = {"encoder.weight": (WIDTH, tiny.HIDDEN), "encoder.bias": (WIDTH,), "W_dec": (WIDTH, tiny.HIDDEN)}
+    weights = {name: torch.randn(shape) * 0.3 for name, shape in (shapes | {"b_dec": (tiny.HIDDEN,)}).items()}
+    folder.mkdir(parents=True)
+    save_file(weights, folder / "sae.safetensors")
+    (folder / "cfg.json").write_text(json.dumps({"d_in": tiny.HIDDEN, "num_latents": WIDTH, "k": 20} | config))
+    return weights
+
+
+@pytest.mark.parametrize(("name", "layer"), [("layers.2", 2), ("h.3/seed1", 3), ("renamed", None)])
+def test_a_sparsify_folder_gives_sparsifys_pre_activations(tmp_path, name, layer):
+    weights = saved_sparsify(tmp_path / name)
+    expected = ((STATES - weights["b_dec"]) @ weights["encoder.weight"].T + weights["encoder.bias"]).relu()
+    for source in (tmp_path / name, tmp_path):
+        foreign = read_sae(str(source))
+        assert (foreign.layer, foreign.sae.top_k) == (layer, 20)
+        assert torch.allclose(foreign.sae.encode(STATES)[0], expected, atol=1e-4)
+
+
+def test_a_bundle_trains_on_a_sparsify_sae(cli, traces, tmp_path):
+    weights = saved_sparsify(tmp_path / "layers.2")
+    options = ["--sae", tmp_path / "layers.2", "--guide-passes", 0, "--latents", 40]
+    cli("train", "--traces", traces, *options, "--out", tmp_path / "bundle")
+    sae = lrs.load(tmp_path / "bundle").network.sae
+    expected = (STATES - weights["b_dec"]) @ weights["encoder.weight"].T + weights["encoder.bias"]
+    assert torch.allclose(sae.pre_activations(sae.inputs(STATES)[0]), expected[:, sae.feature_ids], atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "cause"),
+    [
+        ("layers.2.mlp", {}, r"layers\.2\.mlp"),
+        ("embed_tokens", {}, "embed_tokens"),
+        ("layers.2", {"transcode": True}, "transcoder"),
+        ("layers.2", {"activation": "groupmax"}, "groupmax"),
+        ("layers.2", {"k": WIDTH + 1}, "damaged"),
+    ],
+)
+def test_a_sparsify_sae_that_cannot_be_served_is_refused(tmp_path, name, config, cause):
+    saved_sparsify(tmp_path / name, **config)
+    with pytest.raises(lrs.LRSError, match=cause):
+        read_sae(str(tmp_path / name))
+    saved_sparsify(tmp_path / "layers.3")
+    with pytest.raises(lrs.LRSError, match="holds 2 SAEs"):
+        read_sae(str(tmp_path))
