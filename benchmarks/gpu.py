@@ -1,32 +1,49 @@
-"""The GPU tests, then the kernel's timings. Needs pytest and hypothesis, but no network, vLLM or installation.
+"""The GPU tests, then the tables of docs/kernel.md. Needs pytest, pytest-xdist and hypothesis, but no network or vLLM.
 
 PYTHONPATH=kernels python -m benchmarks.gpu
 """
 
 from __future__ import annotations
 
+import itertools
+import json
+import os
 import subprocess
 import sys
+from typing import Any
 
 import torch
 
-SECONDS = {"tests": 230, "step": 150, "decode": 90}
-COMMANDS = {
-    "tests": ["pytest", "-q", "tests/core/test_step.py", "tests/hf/test_steer.py"],
-    "step": ["benchmarks.step", "--batches", "1", "16", "256"],
-    "decode": ["benchmarks.graph_decode"],
-}
+WORKERS = min(os.cpu_count() or 1, 12)  # the tests mostly wait for the compiler
+TESTS = ["tests/core/test_step.py", "tests/core/test_step_launches.py", "tests/hf/test_steer.py"]
+SECONDS = {"pytest": 220, "benchmarks.gpu_step": 250, "benchmarks.graph_decode": 100}
+
+
+def tables(lines: list[dict[str, Any]]) -> str:
+    """Markdown: one table for each run of lines that have the same fields."""
+    text = []
+    for names, group in itertools.groupby(lines, tuple):
+        header = [name.replace("_us", ", µs").replace("_", " ") for name in names]
+        rows = [header, ["---"] * len(names), *(line.values() for line in group)]
+        text.append("".join(f"| {' | '.join(map(str, row))} |\n" for row in rows))
+    return "\n".join(text)
 
 
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("error: this script needs a CUDA device; on a CPU, run python -m benchmarks.step")
     failed = []
-    for name, command in COMMANDS.items():
+    for module, seconds in SECONDS.items():
+        command = [sys.executable, "-m", module]
         try:
-            subprocess.run([sys.executable, "-m", *command], check=True, timeout=SECONDS[name])
-        except subprocess.SubprocessError as error:
-            failed.append(f"{name}: {error}")
+            if module == "pytest":
+                subprocess.run([*command, "-q", "-n", str(WORKERS), *TESTS], check=True, timeout=seconds)
+                continue
+            printed = subprocess.check_output(command, timeout=seconds)
+        except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+            failed.append(str(error))
+            printed = error.output or b""
+        print(tables([json.loads(line) for line in printed.splitlines() if line.startswith(b"{")]), flush=True)
     sys.exit("\n".join(failed) or 0)
 
 

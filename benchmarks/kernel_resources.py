@@ -1,11 +1,12 @@
-"""Compile the step for real GPUs, without one, and print its registers, shared memory and spills."""
+"""Compile the step for real GPUs, without one. Each figure is that of the launch that needs the most."""
 
 from __future__ import annotations
 
-import argparse
 import json
+import os
 import re
 import subprocess
+import sys
 import tempfile
 from types import SimpleNamespace
 from typing import Any
@@ -15,12 +16,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from lrs.core.network import Network
-from lrs.core.site import Site, build_step
-from lrs.core.synthetic import default_network, paper_network
-from lrs_kernels.confidence import BLOCK, top_probability_kernel
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from benchmarks.kernel_reads import DTYPES, case_parser, launches
+from benchmarks.timing import show
+from lrs.core.synthetic import RECIPES
+from lrs_kernels.confidence import confidence_launches
 
 
 def pretend_gpu(capability: int) -> None:
@@ -30,12 +29,8 @@ def pretend_gpu(capability: int) -> None:
     triton.runtime.driver.set_active(SimpleNamespace(**{name: Mock(return_value=v) for name, v in answers.items()}))
 
 
-def resources(network: Network, dtype: str, has_residual: bool) -> dict[str, int]:
-    site, hidden = Site(network, torch.device("cpu"), 16), torch.zeros(16, len(network.sae.mean), dtype=DTYPES[dtype])
-    step: Any = build_step(network, hidden.device, "triton")
-    kernel = step(
-        hidden, hidden if has_residual else None, site.settings, site.confidence, site.results, site.kept, True
-    )
+def resources(launch: Any) -> dict[str, int]:
+    kernel = launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
         cubin.flush()
@@ -46,29 +41,27 @@ def resources(network: Network, dtype: str, has_residual: bool) -> dict[str, int
         "spilled_bytes": found["STACK"] + found["LOCAL"],
         "shared_bytes": kernel.metadata.shared,
         "tf32_instructions": kernel.asm["ptx"].count(".tf32"),
+        "tensor_core_instructions": kernel.asm["ptx"].count("mma."),
     }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hidden", type=int, default=3584)
+    parser = case_parser(__doc__)
     parser.add_argument("--capabilities", type=int, nargs="+", default=[80, 90, 100])
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["fp32", "bf16"])
-    parser.add_argument("--plain", action="store_true", help="a state with no separate residual")
     options = parser.parse_args()
-    networks = {
-        "paper": paper_network(options.hidden)[0],
-        "default": default_network(options.hidden),
-        "widest": default_network(options.hidden, latents=512),
-    }
-    for recipe, network in networks.items():
-        for dtype in options.dtypes:
-            for capability in options.capabilities:
-                pretend_gpu(capability)
-                logits = torch.zeros(1, 152_064, dtype=DTYPES[dtype])
-                top_probability_kernel.warmup(logits, torch.zeros(1), 152_064, 152_064, BLOCK, grid=(1,), num_warps=16)
-                case = {"recipe": recipe, "dtype": dtype, "sm": capability, "triton": triton.__version__}
-                print(json.dumps(case | resources(network, dtype, not options.plain)), flush=True)
+    # In another process, because Triton either compiles or interprets.
+    flags = ["--hidden", str(options.hidden), "--dtypes", *options.dtypes, *["--plain"] * options.plain]
+    reads = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks.kernel_reads", *flags], env=os.environ | {"TRITON_INTERPRET": "1"}
+    )
+    for case in map(json.loads, reads.splitlines()):
+        network, logits = RECIPES[case["recipe"]](options.hidden), torch.zeros(1, 152_064, dtype=DTYPES[case["dtype"]])
+        for capability in options.capabilities:
+            pretend_gpu(capability)
+            built = [*launches(network, case["dtype"], not options.plain), *confidence_launches(logits, torch.zeros(1))]
+            found = [resources(launch) for launch in built]
+            most = {name: max(figures[name] for figures in found) for name in found[0]}
+            show(**case, sm=capability, triton=triton.__version__, **most)
 
 
 if __name__ == "__main__":

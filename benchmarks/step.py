@@ -1,4 +1,4 @@
-"""The step beside an autograd hook of the paper's design and `torch.compile`, in a CUDA graph where there is a GPU."""
+"""The torch step beside an autograd hook of the paper's design and `torch.compile`, on a CPU."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import in_turns, microseconds, ratio, show, show_machine
-from lrs.core.network import Network, moved
+from lrs.core.network import Network
 from lrs.core.paper import PaperRewardModel
 from lrs.core.settings import Settings
 from lrs.core.site import Site
@@ -33,9 +33,9 @@ def autograd_hook(network: Network, transformer: PaperRewardModel, hidden: Tenso
         hidden += (fired * ((codes - start) @ network.decoder)).to(hidden.dtype)
 
 
-def masked_step(network: Network, hidden: Tensor, steps: int) -> Tensor:
+def masked_step(network: Network, hidden: Tensor, steps: int, residual: Tensor | None = None) -> Tensor:
     """The folded step with no branch on data, for `torch.compile`."""
-    codes, distance = network.sae.encode(hidden)
+    codes, distance = network.sae.encode(hidden if residual is None else hidden + residual)
     features, tape = network.reward.forward(codes)
     reward = network.reward.logit(features).sigmoid()
     corrected = hidden + network.correction(codes, distance, tape, [STEP_SIZE] * steps)
@@ -43,43 +43,29 @@ def masked_step(network: Network, hidden: Tensor, steps: int) -> Tensor:
     return reward
 
 
-def captured(call: Callable[[], object]) -> Callable[[], None]:
-    for _ in range(3):
-        call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        call()
-    return graph.replay
-
-
-def time_one(recipe: str, batch: int, device: torch.device) -> None:
+def time_one(recipe: str, batch: int) -> None:
     steps = 2 if recipe == "paper" else 1
     network, transformer = paper_network(HIDDEN) if recipe == "paper" else (default_network(HIDDEN), None)
-    network = moved(network, device)
-    hidden = torch.randn(batch, HIDDEN, device=device, dtype=torch.bfloat16)
-    site = Site(network, device, batch)
+    hidden = torch.randn(batch, HIDDEN, dtype=torch.bfloat16)
+    site = Site(network, hidden.device, batch)
     site.settings[:] = torch.tensor(Settings(step_size=STEP_SIZE, steps=steps).row())
     torch.compiler.reset()
     rivals: dict[str, Callable[[], object]] = {
         "lrs": lambda: torch.ops.lrs.step(hidden, None, site.key),
         "compiled": torch.no_grad()(torch.compile(lambda: masked_step(network, hidden, steps), dynamic=False)),
     }
-    if device.type == "cuda":
-        rivals = {name: captured(call) for name, call in rivals.items()}
     if transformer is not None:
-        transformer.to(device)
         rivals["hook"] = lambda: autograd_hook(network, transformer, hidden, steps)
-    times = in_turns(rivals, rounds=15, calls=20 if batch < 256 or device.type == "cuda" else 4)
+    times = in_turns(rivals, rounds=15, calls=20 if batch < 256 else 4)
     ratios = {f"{name}_over_lrs": ratio(times, name, "lrs") for name in rivals if name != "lrs"}
     show(recipe=recipe, batch=batch, steps=steps, backend=site.backend, **microseconds(times), **ratios)
 
 
 def main(batches: list[int]) -> None:
     show_machine()
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     for recipe in ("paper", "default"):
         for batch in batches:
-            time_one(recipe, batch, device)
+            time_one(recipe, batch)
 
 
 if __name__ == "__main__":

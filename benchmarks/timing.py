@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
+REPEATS = 20
+
 
 def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int = 1) -> dict[str, list[float]]:
     """Seconds a call, for each round after one to warm up. The order flips each round."""
@@ -23,6 +25,23 @@ def in_turns(rivals: Mapping[str, Callable[[], object]], rounds: int, calls: int
                 torch.cuda.synchronize()
             times[name].append((time.perf_counter() - started) / calls)
     return {name: seconds[1:] for name, seconds in times.items()}
+
+
+def captured(*calls: Callable[[], object], repeats: int = 1) -> Callable[[], None]:
+    for call in calls * 2:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls * repeats:
+            call()
+    return graph.replay
+
+
+def added_in_graph(rivals: Mapping[str, Callable[[], object]], before: Callable[[], object]) -> dict[str, list[float]]:
+    """The seconds that each rival adds to a CUDA graph that runs `before` ahead of it."""
+    graphs = {name: captured(before, call, repeats=REPEATS) for name, call in rivals.items()}
+    times = in_turns(graphs | {"": captured(before, repeats=REPEATS)}, rounds=9, calls=3)
+    return {name: [(a - b) / REPEATS for a, b in zip(times[name], times[""], strict=True)] for name in rivals}
 
 
 def ratio(times: Mapping[str, list[float]], top: str, bottom: str) -> float:

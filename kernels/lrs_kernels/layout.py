@@ -1,7 +1,8 @@
-"""How a network's weights and activations are laid out in two flat buffers for the kernel."""
+"""How a network's weights and activations are laid out in flat buffers for the kernels."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -20,6 +21,8 @@ NORM_FLOOR = 1e-8
 MAX_LATENTS = 512
 MAX_WIDTH = 2048
 ALIGNMENT = 32
+LINEAR = -1
+"""in place of an index into `ACTIVATIONS`, for codes that are not normalised"""
 
 
 class DenseLayer(Protocol):
@@ -34,58 +37,61 @@ class DenseLayer(Protocol):
 
 
 class LayerLayout(NamedTuple):
-    """Sizes, then offsets into the weights, then offsets into a row of scratch."""
+    """Layer 0 is the codes themselves, and has no weights."""
 
-    inputs: int
-    outputs: int
-    true_outputs: int
+    width: int
+    true_width: int
     activation: int
-    weight: int
-    transposed: int
-    bias: int
-    skip: int
-    """-1 for none"""
-    input_at: int
+    # Offsets into a row of activations.
     output_at: int
     saved_at: int
     gradient_at: int
-    input_gradient_at: int
-    skip_from: int
-    next_skip: int = -1
-    """the next layer's skip, which carries gradient to this layer's input"""
-    next_gradient_at: int = -1
+    # An offset into the matrices, then offsets into the vectors; -1 for none.
+    matrix: int = -1
+    scale: int = -1
+    bias: int = -1
+    skip: int = -1
 
 
 class Layout(NamedTuple):
-    """Every size but `hidden` is padded with zeros to `ALIGNMENT`, so inner loops need no masks."""
+    """Weights are padded with zeros to whole tiles, so inner loops need no masks."""
 
     hidden: int
     padded_hidden: int
     latents: int
-    true_latents: int
-    features: int
-    mean: int
+    activations_width: int
+    # Offsets into the matrices. The layers' lie between these two.
     encoder: int
+    decoder: int
+    # Offsets into the vectors. The mean is last.
+    encoder_scale: int
+    decoder_scale: int
     encoder_bias: int
     threshold: int
-    decoder: int
     value_weight: int
     """not `value`, which a Triton constant has itself"""
     value_bias: int
     guide: int
-    codes_at: int
-    shift_at: int
-    input_at: int
-    """where the first layer reads: the codes, or their normalised copy"""
-    saved_at: int
-    gradient_at: int
-    features_at: int
-    features_gradient_at: int
-    scratch_width: int
+    mean: int
 
 
-def padded(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+class Packed(NamedTuple):
+    matrices: Tensor
+    """each is [outputs, inputs], and divided by a power of two, its scale, so that it fits fp16"""
+    vectors: Tensor
+    layout: Layout
+    layers: tuple[LayerLayout, ...]
+
+
+def padded(size: int, block: int) -> int:
+    """The next power of two, or the next multiple of `block` if that is less."""
+    return max(ALIGNMENT, min(1 << (size - 1).bit_length(), -(-size // block) * block))
+
+
+def _append(parts: list[Tensor], tensor: Tensor, *shape: int) -> int:
+    margins = [margin for size, full in zip(tensor.shape, shape, strict=True) for margin in (full - size, 0)]
+    parts.append(pad(tensor.float(), margins[::-1]).flatten())
+    return sum(part.numel() for part in parts[:-1])
 
 
 def pack(
@@ -100,72 +106,48 @@ def pack(
     value: Tensor,
     value_bias: Tensor,
     guide: Tensor,
-) -> tuple[Tensor, Layout, tuple[LayerLayout, ...]]:
-    """One fp32 weight buffer and its layout. `encoder` and `decoder` are [latents, hidden]."""
-    parts: list[Tensor] = []
-    scratch_sizes: list[int] = []
-
-    def store(tensor: Tensor) -> int:
-        margins = [margin for size in reversed(tensor.shape) for margin in (0, padded(size) - size)]
-        parts.append(pad(tensor.float(), margins).flatten())
-        return sum(part.numel() for part in parts[:-1])
-
-    def reserve(size: int) -> int:
-        scratch_sizes.append(padded(size))
-        return sum(scratch_sizes[:-1])
-
-    latents, hidden = encoder.shape
-    codes_at = reserve(latents)
-    values_at = [reserve(latents) if input_norm else codes_at]
-    gradients_at = [reserve(latents)]
+) -> Packed:
+    """`encoder` and `decoder` are [latents, hidden]."""
+    matrices: list[Tensor] = []
+    vectors: list[Tensor] = []
     placed: list[LayerLayout] = []
-    for index, layer in enumerate(layers):
-        outputs, inputs = layer.weight.shape
-        values_at.append(reserve(outputs))
-        gradients_at.append(reserve(outputs))
-        skip = -1 if layer.skip is None else store(layer.skip)
-        if skip >= 0:
-            placed[-1] = placed[-1]._replace(next_skip=skip, next_gradient_at=gradients_at[-1])
-        placed.append(
-            LayerLayout(
-                inputs=padded(inputs),
-                outputs=padded(outputs),
-                true_outputs=outputs,
-                activation=ACTIVATIONS.index(layer.activation),
-                # Stored both ways round, so that both passes read along rows.
-                weight=store(layer.weight),
-                transposed=store(layer.weight.T),
-                bias=store(layer.bias),
-                skip=skip,
-                input_at=values_at[index],
-                output_at=values_at[-1],
-                saved_at=reserve(outputs),
-                gradient_at=gradients_at[-1],
-                input_gradient_at=gradients_at[index],
-                skip_from=values_at[index - 1],
-            )
-        )
+
+    def store(vector: Tensor, size: int = ALIGNMENT) -> int:
+        return _append(vectors, vector.reshape(-1), size)
+
+    def store_matrix(matrix: Tensor, *shape: int) -> tuple[int, int]:
+        scale = 2.0 ** math.frexp(matrix.abs().max().item())[1]
+        return _append(matrices, matrix / scale, *shape), store(mean.new_tensor(scale))
+
+    def reserve(width: int, true_width: int, activation: int) -> LayerLayout:
+        start = 3 * sum(layer.width for layer in placed)
+        return LayerLayout(width, true_width, activation, start, start + width, start + 2 * width)
+
+    latents, padded_hidden = padded(len(encoder), MAX_LATENTS), padded(len(mean), 1024)
+    encoder_at, encoder_scale = store_matrix(encoder, latents, padded_hidden)
+    placed.append(reserve(latents, len(encoder), ACTIVATIONS.index("norm") if input_norm else LINEAR))
+    for layer in layers:
+        # A skip adds the output of the layer before last, so both must be padded alike.
+        width = padded(len(layer.bias), 128) if layer.skip is None else placed[-2].width
+        matrix, scale = store_matrix(layer.weight, width, placed[-1].width)
+        skip = -1 if layer.skip is None else store(layer.skip, width)
+        place = reserve(width, len(layer.bias), ACTIVATIONS.index(layer.activation))
+        placed.append(place._replace(matrix=matrix, scale=scale, bias=store(layer.bias, width), skip=skip))
+    decoder_at, decoder_scale = store_matrix(decoder.T, padded_hidden, latents)
     layout = Layout(
-        hidden=hidden,
-        padded_hidden=padded(hidden),
-        latents=padded(latents),
-        true_latents=latents,
-        features=placed[-1].outputs,
-        mean=store(mean),
-        encoder=store(encoder.T),
-        encoder_bias=store(encoder_bias),
-        threshold=store(threshold),
-        decoder=store(decoder),
-        value_weight=store(value),
-        value_bias=store(value_bias.reshape(1)),
-        guide=store(guide),
-        codes_at=codes_at,
-        shift_at=reserve(latents),
-        input_at=values_at[0],
-        saved_at=reserve(1),
-        gradient_at=gradients_at[0],
-        features_at=values_at[-1],
-        features_gradient_at=gradients_at[-1],
-        scratch_width=sum(scratch_sizes),
+        hidden=len(mean),
+        padded_hidden=padded_hidden,
+        latents=latents,
+        activations_width=3 * sum(layer.width for layer in placed),
+        encoder=encoder_at,
+        decoder=decoder_at,
+        encoder_scale=encoder_scale,
+        decoder_scale=decoder_scale,
+        encoder_bias=store(encoder_bias, latents),
+        threshold=store(threshold, latents),
+        value_weight=store(value, placed[-1].width),
+        value_bias=store(value_bias),
+        guide=store(guide, placed[-1].width),
+        mean=store(mean, padded_hidden),
     )
-    return torch.cat(parts), layout, tuple(placed)
+    return Packed(torch.cat(matrices), torch.cat(vectors), layout, tuple(placed))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, is_dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -18,6 +18,9 @@ from lrs.core.reward import RewardModel, Tape
 from lrs.core.sae import SAE
 from lrs.errors import LRSError
 from lrs_kernels.layout import KEEP, MAX_LATENTS, MAX_WIDTH, STEER
+
+Step = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor], None]
+"""takes hidden, residual, settings, confidence, results and kept"""
 
 
 def moved[Part](part: Part, *to: Any) -> Part:

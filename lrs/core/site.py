@@ -6,17 +6,15 @@ import importlib.util
 import os
 import uuid
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lrs.core.network import Network, moved
+from lrs.core.network import Network, Step, moved
+from lrs.core.self_check import CHECKED_ROWS, check_kernel
 from lrs.errors import LRSError
 from lrs_kernels.layout import RESULT_COLUMNS, SETTING_COLUMNS
-
-Step = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor], None]
 
 NOT_RUN = -1
 """no result has this value, so an engine can write it to learn whether the op runs"""
@@ -24,6 +22,7 @@ CACHED_ROWS = 4
 """of logits, whose softmax stays in a CPU's cache"""
 
 _sites: weakref.WeakValueDictionary[str, Site] = weakref.WeakValueDictionary()
+_checked_builds: set[tuple[str, int, torch.device, torch.dtype]] = set()
 
 
 def choose_backend(device: torch.device) -> str:
@@ -37,7 +36,8 @@ def choose_backend(device: torch.device) -> str:
     return backend
 
 
-def build_step(network: Network, device: torch.device, backend: str) -> Step:
+def build_step(network: Network, device: torch.device, backend: str, rows: int) -> Step:
+    """The step for up to `rows` rows a call."""
     network = moved(network, device)
     if backend == "torch":
         return network.step
@@ -57,7 +57,7 @@ def build_step(network: Network, device: torch.device, backend: str) -> Step:
         value_bias=reward.value_bias,
         guide=reward.guide,
     )
-    return FusedStep(*packed, sae.unit_norm, network.relative, network.gradient_floor)
+    return FusedStep(packed, rows, sae.unit_norm, network.relative, network.gradient_floor)
 
 
 def top_probability(logits: Tensor) -> Tensor:
@@ -75,20 +75,34 @@ class Site:
 
     The buffers never move and compiled graphs hold only `key`, so a captured graph sees
     whatever the engine last wrote here. Rows in the mode `KEEP` leave their state in `kept`.
+
+    On a GPU, the kernel is first checked on states of type `dtype`, or of every type if none is given.
     """
 
     def __init__(
-        self, network: Network, device: torch.device, rows: int, key: str | None = None, kept_rows: int = 0
+        self,
+        network: Network,
+        device: torch.device,
+        rows: int,
+        key: str | None = None,
+        kept_rows: int = 0,
+        dtype: torch.dtype | None = None,
     ) -> None:
         self.network = network
         self.backend = choose_backend(device)
         # Buffers made in inference mode could not be written outside it.
         with torch.inference_mode(False):
-            self.step = build_step(network, device, self.backend)
+            self.step = build_step(network, device, self.backend, max(rows, CHECKED_ROWS))
             self.settings = torch.zeros(rows, SETTING_COLUMNS, dtype=torch.float32, device=device)
             self.confidence = torch.ones(rows, dtype=torch.float32, device=device)
             self.results = torch.zeros(rows, RESULT_COLUMNS, dtype=torch.float32, device=device)
             self.kept = torch.zeros(max(kept_rows, 1), len(network.sae.mean), dtype=torch.float32, device=device)
+        if self.backend == "triton" and device.type == "cuda":
+            for state_type in [dtype] if dtype else [torch.bfloat16, torch.float16, torch.float32]:
+                build = repr(network.description()), len(network.sae.mean), device, state_type
+                if build not in _checked_builds:
+                    check_kernel(self.step, network, device, state_type)
+                    _checked_builds.add(build)
         self.key = key or uuid.uuid4().hex
         _sites[self.key] = self
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch.nn.functional import normalize
 
@@ -42,3 +44,10 @@ def default_network(hidden_size: int, latents: int = 256, width: int = 640, seed
         layer = Dense(torch.randn(width, latents) / latents**0.5, torch.randn(width) * 0.3, "silu")
         value, guide = torch.randn(2, width) * 3 / width**0.5
         return Network(random_sae(hidden_size, latents, False), RewardModel((layer,), value, torch.tensor(0.1), guide))
+
+
+RECIPES: dict[str, Callable[[int], Network]] = {
+    "paper": lambda hidden_size: paper_network(hidden_size)[0],
+    "default": default_network,
+    "widest": lambda hidden_size: default_network(hidden_size, latents=512),
+}

@@ -21,11 +21,18 @@ def build(*flags, first_on_path=()):
     return [json.loads(line) for line in printed.splitlines()]
 
 
-def test_kernel_compiles_for_three_gpu_generations_without_spills():
-    builds = build()
-    assert {build["sm"] for build in builds} == {80, 90, 100} and len(builds) == 18
-    assert [build for build in builds if build["spilled_bytes"]] == []
-    assert all((build["tf32_instructions"] == 0) == (build["dtype"] == "fp32") for build in builds)
+@pytest.mark.parametrize(
+    ("dtype", "capabilities"),
+    [("bf16", [80, 90, 100]), ("fp32", [90]), pytest.param("fp32", [80, 100], marks=pytest.mark.slow)],
+)
+def test_kernel_compiles_for_three_gpu_generations_within_its_limits(dtype, capabilities):
+    builds = build("--dtypes", dtype, "--capabilities", *map(str, capabilities))
+    assert [build["sm"] for build in builds] == capabilities * 3
+    assert [build for build in builds if build["spilled_bytes"] or build["registers"] > 128] == []
+    assert all((build["tensor_core_instructions"] == 0) == (build["dtype"] == "fp32") for build in builds)
+    assert all(build["launches"] <= 3 and not build["tf32_instructions"] for build in builds)
+    # One program runs all of the paper's layers.
+    assert all((build["most_bytes_per_program"] <= 128_000) == (build["recipe"] != "paper") for build in builds)
 
 
 @pytest.mark.skipif(not OLDEST_TRITON.exists(), reason="make test installs it")

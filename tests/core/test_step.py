@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lrs.core.paper import PaperRewardModel
 from lrs.core.reference import reference_step
 from lrs.core.settings import Settings
 from lrs.core.site import Site, build_step
@@ -26,7 +27,7 @@ def run(backend, network, hidden, rows, residual=None, confidence=None):
     rows = rows if isinstance(rows, list) else [rows] * len(hidden)
     corrected = hidden.to(DEVICE, copy=True)
     results = torch.full((len(hidden), 2), 7.0, device=DEVICE)
-    build_step(network, DEVICE, backend)(
+    build_step(network, DEVICE, backend, len(hidden))(
         corrected,
         None if residual is None else residual.to(DEVICE),
         torch.tensor([row.row() for row in rows], dtype=torch.float32, device=DEVICE),
@@ -60,7 +61,7 @@ def test_folded_paper_model_matches_autograd_on_the_transformer(backend, rows, w
 
 
 @BACKENDS
-@settings(max_examples=12)
+@settings(max_examples=12 if DEVICE.type == "cpu" else 5)  # each shape is compiled anew
 @given(
     rows=st.integers(1, 35),
     width=st.integers(2, 300),
@@ -137,18 +138,48 @@ def test_huge_states_the_mean_and_a_zero_gradient_stay_finite_in_fp16(backend, r
     assert torch.equal(run(backend, flat, hidden, Settings(step_size=2))[0], hidden)
 
 
-def test_kernel_programs_take_more_tiles_than_one(monkeypatch):
-    monkeypatch.setattr("lrs_kernels.step.MAX_PROGRAMS", 2)
-    network, hidden = default_network(40, 8, 16), states(70, 40)
-    corrected, _, _ = run("triton", network, hidden, Settings(step_size=0.1))
-    assert worst_error(hidden, corrected, reference_step(network, hidden, 0.1, 1)[1]) < 1e-4
+@BACKENDS
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.01), (torch.float16, 3e-3)])
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_a_state_in_several_parts_matches_autograd_in_every_type(backend, recipe, dtype, tolerance):
+    network = paper_network(1100)[0] if recipe == "paper" else default_network(1100, 70, 300)
+    # The state is in the residual, so that the rounding of `hidden` does not hide the kernel's own.
+    hidden, residual = states(5, 1100, dtype) / 4096, states(5, 1100, dtype, seed=1)
+    reward, correction = reference_step(network, hidden.double() + residual.double(), 0.5, 1)
+
+    corrected, got, _ = run(backend, network, hidden, Settings(step_size=0.5), residual)
+
+    errors = (corrected.double() - hidden.double() - correction).norm(dim=1) / correction.norm(dim=1)
+    # Rounding can tip one of the paper's ReLUs, which changes that row's gradient.
+    assert errors.median() < tolerance and errors.max() < (0.1 if recipe == "paper" else tolerance)
+    assert torch.allclose(got.double(), reward, atol=tolerance / 3)
+
+
+@pytest.mark.parametrize("size", [1e-7, 1e7])
+def test_states_and_weights_beyond_the_range_of_fp16_keep_their_digits(size):
+    network = default_network(200, 40, 64)
+    sae = replace(network.sae, mean=network.sae.mean * size, input_scale=1 / size)
+    network = replace(network, sae=sae, reward=replace(network.reward, guide=network.reward.guide * size))
+    hidden = (states(3, 200) * size).bfloat16()
+    corrected, _, _ = run("triton", network, hidden, Settings(step_size=2, steps=2))
+    assert worst_error(hidden, corrected, reference_step(network, hidden, 2, 2)[1]) < 0.01
+
+
+@BACKENDS
+def test_a_norm_wider_than_a_tile_matches_autograd(backend):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        reward = PaperRewardModel(10, width=300, depth=1, feed_forward=40).folded()
+    network, hidden = replace(paper_network(50)[0], reward=reward), states(2, 50)
+    corrected, _, _ = run(backend, network, hidden, Settings(step_size=0.3))
+    assert worst_error(hidden, corrected, reference_step(network, hidden, 0.3, 1)[1]) < 1e-4
 
 
 @BACKENDS
 def test_op_corrects_states_that_cannot_be_viewed_flat(backend, monkeypatch):
     monkeypatch.setenv("LRS_BACKEND", backend)
     network, hidden = default_network(40, 8, 16), states(6, 40).view(2, 3, 40).transpose(0, 1)
-    site = Site(network, DEVICE, 6)
+    site = Site(network, DEVICE, 6, dtype=hidden.dtype)
     site.settings[:] = torch.tensor(Settings().row())
     corrected = hidden.to(DEVICE, copy=True)
     torch.ops.lrs.step(corrected, None, site.key)
@@ -159,7 +190,10 @@ def test_op_corrects_states_that_cannot_be_viewed_flat(backend, monkeypatch):
 @pytest.mark.parametrize(("dtype", "split"), [(torch.float32, False), (torch.bfloat16, True)])
 def test_kept_rows_are_copied_in_fp32_and_never_out_of_bounds(backend, dtype, split, monkeypatch):
     monkeypatch.setenv("LRS_BACKEND", backend)
-    site, source = Site(default_network(150, 8, 16), DEVICE, 20, kept_rows=3), states(20, 150, dtype).to(DEVICE)
+    site, source = (
+        Site(default_network(150, 8, 16), DEVICE, 20, kept_rows=3, dtype=dtype),
+        states(20, 150, dtype).to(DEVICE),
+    )
     hidden, residual = source.clone(), states(20, 150, dtype, seed=1).to(DEVICE) if split else None
     guarded = torch.full((5, 150), 7.0, device=DEVICE)
     site.kept, expected = guarded[1:4], guarded.clone()
@@ -188,7 +222,7 @@ def test_confidence_kernel_matches_softmax(dtype, vocabulary):
 @pytest.mark.gpu
 def test_cuda_graph_captured_with_rows_off_replays_later_settings():
     network, source = default_network(3584), states(40, 3584)
-    site, hidden = Site(network, DEVICE, 40), source.to(DEVICE)
+    site, hidden = Site(network, DEVICE, 40, dtype=torch.float32), source.to(DEVICE)
     torch.ops.lrs.step(hidden, None, site.key)
     allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
     torch.ops.lrs.step(hidden, None, site.key)
