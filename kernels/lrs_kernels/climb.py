@@ -69,7 +69,7 @@ def _add_slice(
     features, slope = activate(summed * scale + bias, LAYER.activation)
 
     part = at.parts + (rows * tl.num_programs(1) + tl.program_id(1)) * (NET.latents + TAIL)
-    begun = active & (number > tl.program_id(1))
+    begun = tl.where(number > tl.program_id(1), active, False)
     logit = tl.load(part + NET.latents, begun, 0.0) + tl.sum(features * value, 1, keep_dims=True)
     for start in range(0, NET.latents, depth):
         columns = start + tl.arange(0, depth)[None, :]
@@ -96,7 +96,7 @@ def _begin_step(at: Buffers, index: int, row_count: int, done: int, NET: tl.cons
     rows, mode, active = read_modes(at, index, row_count)
     places = rows * NET.latents + tl.arange(0, NET.latents)[None, :]
     # The shift is summed apart from the codes: z_K - z_0 would lose a small step's digits.
-    shift = tl.load(at.shifts + places, (mode == STEER) & (done > 0), 0.0)
+    shift = tl.load(at.shifts + places, tl.where(done > 0, mode == STEER, False), 0.0)
     save_codes(at, tl.load(at.codes + places, active, 0.0, cache_modifier=FRESH) + shift, NET, LAYERS)
 
 
@@ -117,7 +117,7 @@ def _end_step(
     shifts = at.shifts + rows * NET.latents + tl.arange(0, NET.latents)[None, :]
     going_on = done < tl.load(at.settings + rows * SETTING_COLUMNS + 2, mode == STEER, 0.0).to(tl.int32)
     step = _step(at, rows, mode, codes_gradient(at, NET, LAYERS), floor)
-    tl.store(shifts, tl.load(shifts, going_on & (done > 0), 0.0) + step, going_on)
+    tl.store(shifts, tl.load(shifts, tl.where(done > 0, going_on, False), 0.0) + step, going_on)
 
 
 @triton.jit(noinline=True)

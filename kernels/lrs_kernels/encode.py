@@ -88,7 +88,7 @@ def encode_kernel(
                 codes /= tl.maximum(distance, NORM_FLOOR)
             codes += bias
             tl.store(at.codes + rows * NET.latents + latents, tl.where(codes > threshold, codes, 0.0), active)
-            tl.store(at.distances + rows, distance, active & (group == 0))
+            tl.store(at.distances + rows, distance, tl.where(group == 0, active, False))
 
     if group + part == 0:
         tl.store(at.results + rows * RESULT_COLUMNS + tl.arange(0, RESULT_COLUMNS)[None, :], 0.0, rows < row_count)

@@ -46,7 +46,7 @@ def tile(size: int, most: int) -> int:
 @triton.constexpr_function
 def _at_once(parts: int, numbers: int) -> int:
     """More loads in flight would not fit the registers."""
-    return min(parts, 32768 // numbers, 16)
+    return min(parts, 20480 // numbers, 16)
 
 
 @triton.jit
@@ -88,7 +88,8 @@ def sum_parts(first: tl.tensor, wanted: tl.tensor, parts: int, MOST: tl.constexp
     while start < parts:
         for offset in tl.static_range(at_once):
             part = start + offset
-            total += tl.load(first + part * (NET.latents + TAIL), wanted & (part < parts), 0.0, cache_modifier=FRESH)
+            present = tl.where(part < parts, wanted, False)  # Triton 3.9's interpreter fails on `block & scalar`
+            total += tl.load(first + part * (NET.latents + TAIL), present, 0.0, cache_modifier=FRESH)
         start += at_once
     return total
 

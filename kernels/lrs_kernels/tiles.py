@@ -9,7 +9,7 @@ from lrs_kernels.shared import INTERPRETED
 
 TILE_BYTES = 32768
 IEEE_DEPTH = 16
-"""An IEEE product holds its whole depth in registers. The interpreter has none, and pays for each product."""
+"""An IEEE product holds its whole depth in registers. The interpreter has none, so it takes deep ones."""
 
 
 class Tiles(NamedTuple):
@@ -36,6 +36,7 @@ def choose_tiles(layout: Layout, layers: tuple[LayerLayout, ...], weight_bytes: 
     span, width = min(layout.padded_hidden, 256), layers[1].width
     across_latents = min(TILE_BYTES // (weight_bytes * layout.latents), 128)
     units = min(across_latents, width & -width)
+    depth = 256 if layout.latents <= 256 else 128  # wider codes leave fewer registers for a product
     return Tiles(
         span=span,
         spans=-(-layout.hidden // span),
@@ -43,7 +44,7 @@ def choose_tiles(layout: Layout, layers: tuple[LayerLayout, ...], weight_bytes: 
         units=units,
         slices=width // units if can_slice else 0,
         columns=min(layout.padded_hidden, across_latents),
-        depth=IEEE_DEPTH if is_shallow else 256,
+        depth=IEEE_DEPTH if is_shallow else depth,
         layer_depth=IEEE_DEPTH if is_shallow else 128,
         layer_width=128,
     )
