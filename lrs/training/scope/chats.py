@@ -48,9 +48,9 @@ class Material:
 
 
 def _endless(items: list[str], chance: random.Random) -> Iterator[str]:
-    """Each item once before any comes again."""
+    """Each item once before any comes again. Short ones tend to come first: they are the hard cases, and cheap."""
     while True:
-        yield from chance.sample(items, len(items))
+        yield from sorted(items, key=lambda item: len(item) ** 2 * chance.expovariate())
 
 
 def _inside(task: str, problem: str, chance: random.Random) -> str:
@@ -75,10 +75,11 @@ def cases(material: Material, style: PromptStyle, count: int, chance: random.Ran
     """Every kind of request gets the same surroundings, so that only the request itself can tell them apart."""
     pools = {PROBLEM: "problems", UNRELATED: "requests", OTHER_TASK: "tasks", FOLLOW_UP: "follow_ups"}
     sources = {kind: _endless(getattr(material, name), chance) for kind, name in pools.items()}
+    wrapped = _endless(material.problems, chance)
     for kind in (kind for kind, share in SHARES.items() for _ in range(round(share * count))):
         request = next(sources[kind])
         if kind == OTHER_TASK:
-            request = _inside(request, chance.choice(material.problems), chance)
+            request = _inside(request, next(wrapped), chance)
         elif kind != FOLLOW_UP and chance.random() < 0.15:
             request = chance.choice(material.framings).replace("{}", request)
         dressed = replace(

@@ -28,7 +28,7 @@ from lrs.files import Journal, digest
 from lrs.training.scope.chats import PROBLEM, TEXTS, Case, Material, Turn, cases
 from lrs.training.scope.classifier import Examples, error_rates, fit_gate
 
-CASES_PER_PROBLEM, FEWEST_CASES, MOST_CASES = 8, 600, 4000
+CASES_PER_PROBLEM, FEWEST_CASES, MOST_CASES = 8, 600, 5000
 CASES_PER_REQUEST, CASES_PER_REPLY = 8, 100
 SHORT = Sampling(max_tokens=48)
 NOT_A_REQUEST = "not_a_request"
@@ -88,15 +88,16 @@ def _examples(engine: HFEngine, layer: int, chats: list[Case], chance: random.Ra
 
 
 def train_gate(engine: HFEngine, bundle: Bundle, problems: list[str], seed: int) -> tuple[ScopeGate, dict[str, Any]]:
-    """The gate, and its error rates on problems and wordings that it did not train on."""
+    """The gate, and the error rates of one fitted without some problems and wordings, on those."""
     chance, count = random.Random(seed), min(max(CASES_PER_PROBLEM * len(problems), FEWEST_CASES), MOST_CASES)
     sides = _material(engine, bundle, problems, count, chance).split()
     training, held_out = (
         _examples(engine, bundle.layer, list(cases(material, bundle.prompt, round(share * count), chance)), chance)
         for material, share in zip(sides, (0.8, 0.2), strict=True)
     )
-    gate = fit_gate(training)
-    return gate, {"problems": len(problems)} | error_rates(gate, held_out)
+    figures = {"problems": len(problems)} | error_rates(fit_gate(training), held_out)
+    whole = Examples(torch.cat([training.states, held_out.states]), np.append(training.kinds, held_out.kinds))
+    return fit_gate(whole), figures
 
 
 def with_scope_gate(
