@@ -44,6 +44,13 @@ def test_a_call_inherits_no_counter_and_no_part_from_the_last(monkeypatch):
         assert worst_error(source, hidden.cpu(), reference_step(network, source, 0.05, steps)[1]) < 1e-4
 
 
+def test_the_shallow_products_of_a_gpu_in_fp32_match_autograd(monkeypatch):
+    monkeypatch.setattr("lrs_kernels.tiles.INTERPRETED", False)
+    network, hidden = default_network(300, 40, 150), states(2, 300)
+    corrected, _, _ = run("triton", network, hidden, Settings(step_size=0.1, steps=2))
+    assert worst_error(hidden, corrected, reference_step(network, hidden, 0.1, 2)[1]) < 1e-4
+
+
 def test_scratch_for_a_long_prefill_is_smaller_than_its_states():
     step = build_step(default_network(3584), DEVICE, "triton", 8192)
     assert sum(buffer.nbytes for buffer in step.scratch.values()) < 8192 * 3584 * 2
