@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from lrs.errors import LRSError
+
 QUESTION, REASONING, FINAL = "QuestionProbe", "ReasoningProbe", "FinalProbe"
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 TAIL_TOKENS = 64
@@ -154,7 +156,14 @@ def _ending(tokenizer: Any, prompt_ids: Sequence[int]) -> str:
 _templates: weakref.WeakKeyDictionary[Any, tuple[Any, Template]] = weakref.WeakKeyDictionary()
 
 
+def is_mistrals_own(tokenizer: Any) -> bool:
+    """Such a tokenizer shows no chat template, and cannot encode the marks of a reasoning."""
+    return type(tokenizer).__name__ in ("MistralCommonBackend", "MistralTokenizer")
+
+
 def template_of(tokenizer: Any) -> Template:
+    if is_mistrals_own(tokenizer):
+        raise LRSError("Mistral's own tokenizer hides the chat template: load the tokenizer with mistral_format=False")
     state = tokenizer.chat_template, getattr(tokenizer, "response_template", None)
     if tokenizer not in _templates or _templates[tokenizer][0] != state:
         _templates[tokenizer] = state, Template(tokenizer)

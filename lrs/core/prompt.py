@@ -8,7 +8,6 @@ from typing import Any
 from lrs.core.marks import template_of
 from lrs.errors import LRSError
 
-SYSTEM_PROBE = "SystemProbe"
 NO_SYSTEM = "the model's chat template takes no system prompt: drop --system, or give that text as --instruction"
 
 
@@ -37,7 +36,7 @@ class Chat:
             ids = tokenizer.encode(self.plain_text())
         else:
             ids = tokenizer.encode(self._rendered(tokenizer), add_special_tokens=False)
-            self._check_system(tokenizer)
+            self._check_nothing_is_dropped(tokenizer)
         if self.thinking is not None:
             self._check_thinking(tokenizer, ids)
         if self.schema:  # it binds the very first token, which must then be past the reasoning
@@ -59,11 +58,14 @@ class Chat:
                 raise LRSError(f"{NO_SYSTEM} (the template says: {error!s:.200})") from None
             raise LRSError(f"the model's chat template refuses this chat: {error!s:.200}") from None
 
-    def _check_system(self, tokenizer: Any) -> None:
-        if self.messages and self.messages[0]["role"] == "system":
-            probe = replace(self, messages=({"role": "system", "content": SYSTEM_PROBE}, *self.messages[1:]))
-            if SYSTEM_PROBE not in probe._rendered(tokenizer):
-                raise LRSError(NO_SYSTEM)
+    def _check_nothing_is_dropped(self, tokenizer: Any) -> None:
+        probes = tuple({**message, "content": f"{message['role']}Probe"} for message in self.messages)
+        text = replace(self, messages=probes)._rendered(tokenizer)
+        dropped = {probe["role"] for probe in probes if probe["content"] not in text}
+        if "user" in dropped:
+            raise LRSError("the model's chat template leaves out a question that is given as plain text")
+        if "system" in dropped:
+            raise LRSError(NO_SYSTEM)
 
     def _is_switched_by(self, tokenizer: Any, name: str) -> bool:
         if tokenizer.chat_template is None:

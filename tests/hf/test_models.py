@@ -1,17 +1,21 @@
 """Every family of models gives `generate()`'s tokens, or a refusal that names the cause."""
 
+import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig
 
 import lrs
 from lrs.core.bundle import ModelInfo
+from lrs.core.prompt import PromptStyle
 from lrs.engines.hf.architecture import PLAIN_FAMILIES, has_plain_attention
 from lrs.engines.hf.capacity import Capacity
 from lrs.engines.hf.engine import HFEngine
-from lrs.engines.hf.loading import load_model
+from lrs.engines.hf.loading import load_model, load_tokenizer
 from lrs.engines.hf.states import each_layer_states, layer_states
 from lrs.engines.hf.teacher import steered_logits
 from lrs.engines.protocol import Recording, Sampling
@@ -87,6 +91,33 @@ def test_the_text_stack_of_a_model_that_sees_images_loads(family, lent, tmp_path
     assert assert_runs_as_generate(load_model(str(tmp_path), "cpu"), lent)
 
 
+def test_a_template_that_is_kept_for_the_processor_is_found(tmp_path):
+    tokenizer = tiny.tokenizer()
+    template, tokenizer.chat_template = tokenizer.chat_template, None
+    tokenizer.save_pretrained(tmp_path)
+    assert load_tokenizer(str(tmp_path)).chat_template is None
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert load_tokenizer(str(tmp_path)).chat_template == template
+
+
+@pytest.mark.slow
+def test_a_model_with_only_mistrals_own_tokenizer_gets_its_chat_prompt(tmp_path):
+    library = pytest.importorskip("mistral_common")
+    tiny.config("mistral").save_pretrained(tmp_path)
+    shutil.copy(max(Path(library.__file__).parent.glob("data/tekken*.json")), tmp_path / "tekken.json")
+    chat = PromptStyle().chat("Why?")
+    expected = AutoTokenizer.from_pretrained(tmp_path).apply_chat_template(list(chat.messages), return_dict=False)
+    assert chat.token_ids(load_tokenizer(str(tmp_path))) == expected
+
+
+def test_an_encoder_and_a_model_that_transformers_cannot_run_are_refused(tmp_path):
+    families.model("bert", is_decoder=False).save_pretrained(tmp_path)
+    with pytest.raises(lrs.LRSError, match="an encoder"):
+        load_model(str(tmp_path))
+    with pytest.raises(lrs.LRSError, match=r"cannot generate.*language"):
+        completed(families.model("xmod"))
+
+
 def test_several_residual_streams_are_refused_everywhere(lent):
     model = families.model("gemma3n_text")
     bundle = replace(lent, model=ModelInfo.of(model.config))
@@ -143,7 +174,7 @@ def test_a_models_generation_config_does_not_change_its_samples(family):
 
 
 def test_transformers_loop_keeps_each_rows_scope_and_drops_only_hopeless_rows():
-    model = tiny.model("gemma3_text")
+    model = tiny.model("mistral", sliding_window=6)
     bundle = tiny.gated(model, tiny.bundle(model)).with_settings(stop_below=1)
     prompts = [tiny.prompt(2 + seed, seed) for seed in range(6)]
     groups = HFEngine(model, tiny.tokenizer(), bundle).complete(prompts, Sampling(20), bundle.settings)
@@ -152,6 +183,7 @@ def test_transformers_loop_keeps_each_rows_scope_and_drops_only_hopeless_rows():
         assert (answer.token_ids, answer.steering["in_scope"]) == (tokens, trace.in_scope)
         assert answer.steering.get("dropped", False) == trace.dropped
     assert {answer.steering.get("dropped") for (answer,) in groups} == {True, None}
+    assert {answer.steering["in_scope"] for (answer,) in groups} == {True, False}
 
 
 def test_capacity_counts_each_layers_head_size_and_recurrent_states():

@@ -1,5 +1,7 @@
 """Reasoning marks, on small templates of the forms that real models have."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from lrs.core.prompt import Chat, PromptStyle
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.protocol import Sampling
 from lrs.engines.replies import read_reply, read_text, reply_ids
+from lrs.engines.vllm.engine import _completion
 from tests import tiny
 
 TURNS = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}"
@@ -111,6 +114,14 @@ def test_an_engine_calls_an_unclosed_reasoning_truncated_but_not_dropped():
     assert (answer.text, answer.truncated, answer.steering.get("dropped")) == ("<think>So 3", True, None)
 
 
+def test_the_vllm_engine_reads_tokens_and_not_vllms_stripped_text():
+    tokenizer = tokenizer_of("magistral")
+    for written, expected in (("[THINK]3[/THINK]4", ("<think>3</think>4", False)), ("[THINK]3", ("<think>3", True))):
+        output = SimpleNamespace(text="34", token_ids=(*tokenizer.encode(written), tiny.EOS), finish_reason="stop")
+        answer = _completion(tokenizer, prompt_of(tokenizer), output)
+        assert (answer.text, answer.truncated) == expected
+
+
 def test_a_reply_that_a_schema_binds_comes_after_the_reasoning():
     chat = Chat(({"role": "user", "content": "2+2?"},), schema={"type": "object"})
     for name, ending in (("opens", "<think>\n</think>"), ("gpt-oss", FINAL_CHANNEL), ("switch", "a:")):
@@ -155,3 +166,12 @@ def test_a_system_prompt_that_the_template_refuses_or_drops_gets_a_message(templ
     assert prompt_of(tokenizer)
     with pytest.raises(lrs.LRSError, match="takes no system prompt"):
         prompt_of(tokenizer, system="Be brief.")
+
+
+def test_a_template_that_reads_only_lists_of_parts_is_refused():
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = (
+        "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}{% endfor %}"
+    )
+    with pytest.raises(lrs.LRSError, match="leaves out a question"):
+        prompt_of(tokenizer)

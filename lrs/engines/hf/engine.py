@@ -50,7 +50,6 @@ class HFEngine:
             check_bundle(model, bundle)
         if recording is not None:  # refuses a layer that cannot be read, before any work is done
             layer_states(model, recording.layer, [[1, 1, 1]])
-        self._batching = Batching(model)
         configured = model.generation_config.eos_token_id
         stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
         self.stop_ids = [token for token in stops if token is not None]
@@ -106,16 +105,20 @@ class HFEngine:
     def _capacity(self) -> Capacity:
         return Capacity(self.model)
 
+    @functools.cached_property
+    def _batching(self) -> Batching:
+        return Batching(self.model)
+
     def _plan(self, prompts: Sequence[list[int]], sampling: Sampling) -> tuple[list[list[int]], Sampling]:
         """The prompts' indices in even batches of like lengths, and the sampling of each batch."""
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))
         longest, groups = len(prompts[order[-1]]) + sampling.max_tokens, [order]
-        most = len(prompts) > 1 and (self.batch_size or self._capacity.rows(longest)) // sampling.samples
-        is_in_doubt = (most > 1 or sampling.samples > 1) and not has_plain_attention(self.model, longest)
-        if is_in_doubt and not self._batching.takes_neighbours:
-            return [[index] for index in order for _ in range(sampling.samples)], replace(sampling, samples=1)
-        if is_in_doubt and (longest > rope_limit(self.model) or not self._batching.takes_padding):
-            groups = [list(group) for _, group in itertools.groupby(order, lambda index: len(prompts[index]))]
+        if not has_plain_attention(self.model, longest):
+            if not self._batching.takes_neighbours:
+                return [[index] for index in order for _ in range(sampling.samples)], replace(sampling, samples=1)
+            if longest > rope_limit(self.model) or not self._batching.takes_padding:
+                groups = [list(group) for _, group in itertools.groupby(order, lambda index: len(prompts[index]))]
+        most = 1 if len(prompts) == 1 else (self.batch_size or self._capacity.rows(longest)) // sampling.samples
         batches = []
         for group in groups:
             size = math.ceil(len(group) / math.ceil(len(group) / max(1, most)))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,17 @@ from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, Remo
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoTokenizer,
     PreTrainedModel,
 )
+from transformers.utils import cached_file
 
 from lrs.core.bundle import ModelInfo
+from lrs.core.marks import is_mistrals_own
 from lrs.engines.hf.architecture import info_of
 from lrs.engines.hf.cpu import has_fast_bf16, tune_for_cpu
 from lrs.errors import LRSError
@@ -61,12 +66,18 @@ def load_info(name: str) -> ModelInfo:
 
 def load_tokenizer(name: str) -> Any:
     tokenizer = _load(AutoTokenizer, name)
-    return _load(AutoTokenizer, name, mistral_format=False) if is_mistrals_own(tokenizer) else tokenizer
+    if is_mistrals_own(tokenizer):
+        from mistral_common.integrations.chat_templates.chat_templates import convert_tokenizer_to_chat_template
 
-
-def is_mistrals_own(tokenizer: Any) -> bool:
-    """Such a tokenizer shows no chat template, and cannot encode the marks of a reasoning."""
-    return type(tokenizer).__name__ in ("MistralCommonBackend", "MistralTokenizer")
+        ends = {"bos_token": tokenizer.bos_token, "eos_token": tokenizer.eos_token}
+        tokenizer = _load(AutoTokenizer, name, mistral_format=False, **ends)
+        if tokenizer.chat_template is None:
+            tokenizer.chat_template = convert_tokenizer_to_chat_template(cached_file(name, "tekken.json") or "")
+    if tokenizer.chat_template is None:  # a model that sees images may keep it for its processor alone
+        with suppress(OSError, ValueError, KeyError):
+            path = cached_file(name, "chat_template.json") or ""
+            tokenizer.chat_template = json.loads(Path(path).read_bytes())["chat_template"]
+    return tokenizer
 
 
 def _model_loader(name: str) -> Any:
@@ -88,5 +99,9 @@ def load_model(name: str, device: str | None = None, dtype: str = "auto") -> Pre
         model = _load(_model_loader(name), name, dtype=dtype, device_map=device)
     else:
         model = _load(_model_loader(name), name, dtype=dtype).to(place)
+    config = model.config
+    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True)
+    if is_encoder or config.is_encoder_decoder:
+        raise LRSError(f"only decoder-only models can be used, and {name!r} is or has an encoder")
     tune_for_cpu(model.requires_grad_(False))
     return model

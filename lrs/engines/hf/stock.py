@@ -14,8 +14,10 @@ from lrs.engines.hf.prefill import left_padded
 from lrs.engines.hf.sampler import Sampler
 from lrs.engines.hf.tap import Tap
 from lrs.engines.layers import replaced
+from lrs.errors import LRSError
 
 PROBE_STEPS = 3
+MODEL_ERRORS = (RuntimeError, ValueError, LookupError, TypeError, AttributeError)
 
 
 def _generate(
@@ -62,6 +64,10 @@ class Batching:
 
     def __init__(self, model: PreTrainedModel) -> None:
         self.model = model
+        try:
+            self._alone = self._first_row(3)
+        except MODEL_ERRORS as error:
+            raise LRSError(f"Transformers cannot generate with this {type(model).__name__}: {error!r:.300}") from None
 
     def _first_row(self, *lengths: int) -> Tensor:
         seen = []
@@ -74,13 +80,12 @@ class Batching:
         _generate(self.model, prompts, PROBE_STEPS, choose)
         return torch.stack(seen)
 
-    @functools.cached_property
-    def _alone(self) -> Tensor:
-        return self._first_row(3)
-
     def _is_harmless(self, neighbour: int) -> bool:
         rounding = max(2e-4, 6 * torch.finfo(self.model.dtype).eps)
-        return bool((self._first_row(3, neighbour) - self._alone).norm() <= rounding * self._alone.norm())
+        try:
+            return bool((self._first_row(3, neighbour) - self._alone).norm() <= rounding * self._alone.norm())
+        except MODEL_ERRORS:
+            return False
 
     @functools.cached_property
     def takes_padding(self) -> bool:

@@ -9,9 +9,10 @@ from typing import Any
 
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import save
+from lrs.core.marks import is_mistrals_own
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
-from lrs.engines.hf.loading import is_mistrals_own, load_tokenizer, refuse_if_missing
+from lrs.engines.hf.loading import load_tokenizer, refuse_if_missing
 from lrs.engines.protocol import Completion, Sampling
 from lrs.engines.replies import read_reply
 from lrs.engines.vllm import KEY
