@@ -61,6 +61,15 @@ def test_the_token_limit_takes_the_name_that_the_server_asks_for(server):
     assert [request.get("max_completion_tokens") for request in server.requests] == [None, 9, 9]
 
 
+def test_a_models_own_sampling_settings_are_turned_off_where_the_server_has_them(server):
+    ask(server, chat_reply(content="4"))
+    assert server.requests.pop()["repetition_penalty"] == 1
+    refusal = 400, {"error": {"message": "Unrecognized request argument supplied: top_k"}}
+    done = ask(server, lambda request: refusal if "top_k" in request else chat_reply(content="4"), count=2)
+    assert [completion.text for completion in done] == ["4", "4"]
+    assert [request.get("top_k") for request in server.requests] == [0, None, None]
+
+
 def parts(*texts):
     return [{"type": "text", "text": text} for text in texts]
 

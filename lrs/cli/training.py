@@ -131,7 +131,7 @@ def _trained(training: Any, store: Any, out: Path) -> Output | None:
 
 
 def configure_import(parser: Parser) -> None:
-    parser.add_argument("sae", help="a SAELens folder or RELEASE:ID, or a .pt file of Venhoff et al.")
+    parser.add_argument("sae", help="a SAELens or sparsify folder, RELEASE:ID, or a .pt file of Venhoff et al.")
     parser.add_argument("--reward", type=Path, metavar="FILE", help="a reward checkpoint of the paper's design")
     parser.add_argument(
         "--traces", type=Path, metavar="DIR", help="a store: for a missing mean, or to train a reward model"

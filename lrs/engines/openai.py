@@ -26,6 +26,8 @@ ASKS = 3
 # Servers spell these in many ways. Any other reason, such as "error" or "content_filter", leaves no answer to grade.
 FINISHED = (None, "", "stop", "eos", "eos_token", "end_turn", "stop_sequence")
 CUT_OFF = ("length", "max_tokens", "model_length", "repetition")
+PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+"""or a server would take these from the model's generation_config.json, and sample unlike our other engines"""
 
 
 def api_key(url: str) -> str:
@@ -66,6 +68,7 @@ class OpenAIEngine:
         self.concurrency = concurrency or CONCURRENT_REQUESTS
         self._takes_schemas = True
         self._limit_name = "max_tokens"
+        self._plain_sampling = PLAIN_SAMPLING
         self.model = model or self._first_model()
 
     def generate(
@@ -130,8 +133,19 @@ class OpenAIEngine:
         self._limit_name = "max_completion_tokens"
         return reply
 
+    def _send_plain(self, extra_body: dict[str, Any], **arguments: Any) -> Any:
+        """A server that has no such sampling settings may refuse their names."""
+        plain = self._plain_sampling
+        try:
+            return self._send(extra_body=plain | extra_body, **arguments)
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            if not any(name in str(error) for name in plain):
+                raise
+        self._plain_sampling = {}
+        return self._send(extra_body=extra_body, **arguments)
+
     def _create(self, schema: dict[str, Any] | None, **arguments: Any) -> Any:
-        create = functools.partial(self._send, **arguments)
+        create = functools.partial(self._send_plain, **arguments)
         if schema is None or not self._takes_schemas:
             return create()
         try:

@@ -23,6 +23,7 @@ from lrs.engines.hf.states import each_layer_states
 from lrs.engines.identity import model_identity
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Completion, Engine, Recording, Sampling
+from lrs.engines.replies import read_text, reply_ids
 from lrs.errors import LRSError
 from lrs.files import read_sealed, warn_of_damage, write_sealed
 from lrs.tasks.grading import OUTCOMES, Grade, Grader
@@ -160,11 +161,12 @@ class Collection:
         for problem, completion in zip(problems, completions, strict=True):
             prompt = completion.prompt_ids or self.prompt.chat(problem).token_ids(engine.tokenizer)
             if completion.token_ids is None:
-                text = completion.text
-                if "<think>" in engine.tokenizer.decode(prompt[-4:]):  # the template has opened the reasoning
-                    text = text.removeprefix("<think>")
+                if not self.is_import:  # a server may not know that the prompt opened the reasoning
+                    reply = read_text(engine.tokenizer, prompt, completion.text, not completion.truncated)
+                    completion.text, completion.truncated = reply
                 ending = [] if completion.truncated else engine.stop_ids[:1]
-                completion.token_ids = engine.tokenizer.encode(text, add_special_tokens=False) + ending
+                completion.token_ids = reply_ids(engine.tokenizer, prompt, completion.text, completion.truncated)
+                completion.token_ids += ending
             engine.check_context(len(prompt), len(completion.token_ids) - 1)
             sequences.append((prompt + completion.token_ids[:-1], len(prompt), completion))
         for index, states in each_layer_states(engine.model, self.recording.layer, [ids for ids, _, _ in sequences]):

@@ -42,7 +42,7 @@ class TrainOptions:
     latents: int | None = None
     """SAE features that the reward model reads: 256 by default, 10 for the paper's recipe"""
     sae: str | None = None
-    """use this SAE and train none: a SAELens folder or RELEASE:ID, or a .pt file of Venhoff et al."""
+    """use this SAE and train none: a SAELens or sparsify folder, RELEASE:ID, or a .pt file of Venhoff et al."""
     solutions: str | None = None
     """problems with a solution column to steer toward; by default, the model's own right traces"""
     guide_passes: int = 1

@@ -13,7 +13,7 @@ from lrs.metacognition.thresholds import stored_policy
 from lrs.training.store import StoredTrace, TraceStore
 from tests import tiny
 
-FIRST = Path(__file__).parent / "1"
+FIRST, SECOND = (Path(__file__).parent / version for version in "12")
 
 
 def test_a_version_1_bundle_opens_whole_and_steers_as_it_did():
@@ -39,8 +39,28 @@ def test_a_version_1_bundle_scores_but_steers_only_if_all_is_declared_in_scope(c
         tiny.solo(model, copy, prompt, 12, mode="steer")
 
 
-def test_a_version_1_store_opens_whole():
-    store = TraceStore(FIRST / "traces")
+def test_a_version_2_bundle_opens_with_its_gate_and_signature():
+    bundle = lrs.load(SECOND / "bundle")
+    assert (bundle.settings_for({}).mode, bundle.settings.scope, bundle.training["grader"]) == (
+        "steer",
+        "auto",
+        "exact",
+    )
+    assert bundle.validation == {"scope": {"problems_kept_out": 0.25, "others_let_in": 0.125}}
+    assert (bundle.network.digest()[:12], bundle.scope_gate.digest()[:12]) == ("5ed4d09cc881", "a76be845cda5")
+    assert bundle.scope_gate.admits(torch.stack([bundle.scope_gate.weight * side for side in (9, -9)])).tolist() == [
+        1,
+        0,
+    ]
+    assert (bundle.signature.ids.sum(), bundle.signature.states.float().sum()) == pytest.approx(
+        (3079, 360.254), abs=0.01
+    )
+    assert torch.equal(TraceStore(SECOND / "traces").signature().ids, bundle.signature.ids)
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_a_released_store_opens_whole(release):
+    store = TraceStore(release / "traces")
     shard = store.read(0)
     assert (store.layer, store.missing(), store.model.hidden_size) == (2, [], 64)
     assert shard.traces == [

@@ -23,9 +23,7 @@ class Examples(NamedTuple):
 def fit_gate(examples: Examples) -> ScopeGate:
     states = examples.states.double().numpy()
     scaler = StandardScaler().fit(states)
-    fitted = LogisticRegression(alpha=PENALTY, max_iter=1000).fit(
-        scaler.transform(states), examples.kinds == PROBLEM
-    )
+    fitted = LogisticRegression(alpha=PENALTY, max_iter=1000).fit(scaler.transform(states), examples.kinds == PROBLEM)
     weight = fitted.coef_[0] / scaler.scale_
     return ScopeGate(torch.tensor(weight).float(), torch.tensor(weight @ scaler.mean_ - fitted.intercept_[0]).float())
 
