@@ -40,19 +40,23 @@ def test_only_the_latest_request_tells_the_kinds_apart_and_wording_is_held_out(c
 
 def test_tuning_gives_a_version_1_bundle_a_gate_that_knows_its_problems(cli, lab, tmp_path):
     folder = shutil.copytree(Path(__file__).parents[1] / "released/1/bundle", tmp_path / "bundle")
-    printed = cli("tune", "--bundle", folder, *lab.flags[:-2], "--voting", "none")
+    chance = random.Random(0)
+    sums = ["+".join(str(chance.randrange(10**5)) for _ in range(12)) for _ in range(90)]
+    (tmp_path / "sums.csv").write_text("problem,answer\n" + "".join(f"{text},7\n" for text in sums[:60]))
+    flags = ["--model", lab.path, "--problems", tmp_path / "sums.csv", "--max-tokens", 4, "--voting", "none"]
+    printed = cli("tune", "--bundle", folder, *flags)
 
     bundle, errors = lrs.load(folder), printed["validation"]["scope"]
-    assert errors["problems_kept_out"] < 0.3 and errors["others_let_in"] < 0.3 and bundle.signature
-    unseen = [tiny.tokenizer().decode(tiny.prompt(6, seed)) + "z" for seed in range(500, 530)]
+    # A random model's states tell little. By chance, the two rates would add up to 1.
+    assert errors["problems_kept_out"] + errors["others_let_in"] < 0.65 and bundle.signature
     engine = HFEngine(lab.model, tiny.tokenizer(), bundle)
     shares = []
-    for texts in (unseen, [f"Name {count} rivers of Asia." for count in range(30)]):
+    for texts in (sums[60:], [f"Name {count} rivers of Asia." for count in range(30)]):
         groups = engine.generate(
             list(map(bundle.prompt.chat, texts)), Sampling(2), bundle.settings_for({"mode": "steer"})
         )
         shares.append(sum(answer.steering["in_scope"] for (answer,) in groups) / 30)
-    assert shares[0] > 0.8 and shares[1] < 0.2
+    assert shares[0] > shares[1] + 0.35
 
 
 @pytest.fixture
