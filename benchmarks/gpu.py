@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 WORKERS = min(os.cpu_count() or 1, 12)  # the tests mostly wait for the compiler
-TESTS = ["tests/core/test_step.py", "tests/core/test_step_launches.py", "tests/hf/test_steer.py"]
+TESTS = [f"tests/{name}.py" for name in ("core/test_step", "core/test_step_launches", "hf/test_steer", "hf/test_scope")]
 SECONDS = {"pytest": 220, "benchmarks.gpu_step": 250, "benchmarks.graph_decode": 100}
 
 

@@ -136,7 +136,8 @@ class _Call:
     def _open_site(self, rows: int) -> Site:
         site = _last_site.get(self.model)
         if site is None or not site.serves(self.bundle.network, self.device, rows):
-            site = _last_site[self.model] = Site(self.bundle.network, self.device, max(rows, MIN_ROWS))
+            site = Site(self.bundle.network, self.device, max(rows, MIN_ROWS), dtype=self.prompt_ends.dtype)
+            _last_site[self.model] = site
         site.settings[:] = site.settings.new_tensor(self.settings.row())
         return site
 

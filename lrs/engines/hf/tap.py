@@ -58,7 +58,7 @@ class Tap:
         if self.record:
             self.recorded.append(hidden[:, -1].to("cpu", copy=True))
         if self.bundle is not None and self.settings is not None:
-            self.site = self.site or Site(self.bundle.network, hidden.device, self.rows)
+            self.site = self.site or Site(self.bundle.network, hidden.device, self.rows, dtype=hidden.dtype)
             self._steer(hidden, self.site, self.settings)
 
     def _steer(self, hidden: Tensor, site: Site, settings: Settings) -> None:

@@ -112,7 +112,7 @@ class SteeringWorker:
         # Cached graphs hold the key, so it must be the same in every run.
         key = f"vllm-{served.name}-{served.checksum}"
         kept_rows = max(config.scheduler_config.max_num_seqs, MOST_TOKENS)
-        return Site(bundle.network, self.model_runner.device, rows, key, kept_rows)
+        return Site(bundle.network, self.model_runner.device, rows, key, kept_rows, config.model_config.dtype)
 
     def _lrs_prepare_inputs(self, original: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         batch = original(scheduler_output, *args, **kwargs)
