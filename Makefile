@@ -25,7 +25,7 @@ test-slow: .venv/all.installed
 test-latest: | $(UV)
 	$(UV) venv --quiet --allow-existing --python $(LATEST_PYTHON) .tools/latest
 	$(UV) pip install --quiet --python .tools/latest/bin/python --upgrade --editable . pytest pytest-xdist hypothesis
-	.tools/latest/bin/pytest -q -n 2 --dist loadfile -m "not slow" tests/core/test_step.py tests/hf/test_steer.py \
+	.tools/latest/bin/pytest -q -n 2 --dist loadfile -m "not slow" tests/core/test_step.py tests/hf/test_scope.py \
 		tests/training/test_fit.py::test_fit_equals_its_three_stages
 
 lint: .venv/all.installed

@@ -1,4 +1,7 @@
-"""Steered `generate()` beside plain `generate()`, with every row firing and confidence computed."""
+"""Steered `generate()` beside plain `generate()`, with every row firing and confidence computed.
+
+`gated` is the same behind a scope gate that lets every prompt in.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import argparse
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +17,11 @@ from transformers import AutoModelForCausalLM
 
 import lrs
 from benchmarks.timing import in_turns, microseconds, ratio, show, show_machine
+from lrs.core.scope import ScopeGate
 from lrs.engines.hf.steer import _Call
 
-SETTINGS = {"steer": {"reward_threshold": 1, "confidence_threshold": 0.72}, "off": {"mode": "off"}}
+STEER = {"mode": "steer", "reward_threshold": 1, "confidence_threshold": 0.72}
+SETTINGS = {"steer": STEER | {"scope": "all"}, "gated": STEER | {"scope": "auto"}, "off": {"mode": "off"}}
 
 
 def time_our_hooks(seconds: list[float]) -> None:
@@ -43,6 +49,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12)
     options = parser.parse_args()
     bundle = lrs.load(options.bundle)
+    bundle = replace(bundle, scope_gate=ScopeGate(torch.ones(bundle.model.hidden_size), torch.tensor(-1e30)))
     model = AutoModelForCausalLM.from_pretrained(bundle.model.id).to("cuda" if torch.cuda.is_available() else "cpu")
     show_machine()
 
@@ -59,8 +66,9 @@ def main() -> None:
 
     time_our_hooks(in_hooks := [])
     for batch in options.batches:
-        times = in_turns({name: run(batch, name) for name in ("steer", "plain", "off")}, options.rounds)
+        times = in_turns({name: run(batch, name) for name in ("steer", "gated", "plain", "off")}, options.rounds)
         ratios = {f"{name}_over_plain": ratio(times, name, "plain") for name in SETTINGS}
+        ratios["gated_over_steer"] = ratio(times, "gated", "steer")
         for name in SETTINGS if model.device.type == "cpu" else ():  # a GPU's work outlasts the calls
             in_hooks.clear()
             spent = in_turns({name: run(batch, name)}, rounds=1)[name][0]

@@ -5,17 +5,20 @@ The step's parts run on vLLM's own record types, without a model. Confidence is 
 
 from __future__ import annotations
 
+import functools
 import statistics
 import subprocess
 import sys
 from array import array
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
-from benchmarks.timing import in_turns, microseconds, show, show_machine
+from benchmarks.timing import in_turns, microseconds, ratio, show, show_machine
+from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.site import Site
 from lrs.core.synthetic import default_network
@@ -36,9 +39,9 @@ print(time.perf_counter() - started)
 """
 
 
-def time_step(count: int, history: int) -> None:
-    choice = Choice(0, Served("default", "", "", 0, Settings(), Scorer(), False), Settings(), False)
-    rows, slots = Rows([Site(default_network(64), torch.device("cpu"), count)], [None], count), np.arange(count)
+def running(count: int, history: int, gate: ScopeGate | None = None) -> tuple[Rows, Any, Choice]:
+    choice = Choice(0, Served("default", "", "", 0, Settings(), Scorer(), bool(gate)), Settings(), False)
+    rows, slots = Rows([Site(default_network(64), torch.device("cpu"), count)], [gate], count), np.arange(count)
     for slot in range(count):
         rows.admit(slot, choice, 10, ())
     ids = [f"chatcmpl-{index:032x}" for index in range(count)]
@@ -52,15 +55,21 @@ def time_step(count: int, history: int) -> None:
         num_scheduled_tokens=np.ones(count, dtype=np.int32),
         num_tokens_after_padding=count,
     )
+    return rows, batch, choice
+
+
+def worker_step(rows: Rows, batch: Any, confidence: torch.Tensor) -> tuple[list[str], list[int]]:
+    rows.before_forward(batch)
+    return batch.req_ids, rows.after_forward(confidence).tolist()
+
+
+def time_step(count: int, history: int) -> None:
+    rows, batch, choice = running(count, history)
+    ids = batch.req_ids
     requests = {name: SimpleNamespace(lrs_history=array("q", [0] * history)) for name in ids}
     states = {name: SimpleNamespace(lrs_record=Record(choice, array("q", [0] * history))) for name in ids}
     outputs = EngineCoreOutputs(outputs=[EngineCoreOutput(name, [5]) for name in ids])
-    confidence = torch.rand(count)
-
-    def worker() -> tuple[list[str], list[int]]:
-        rows.before_forward(batch)
-        return ids, rows.after_forward(confidence).tolist()
-
+    worker = functools.partial(worker_step, rows, batch, torch.rand(count))
     entries = worker()
     deliver(entries, {0: outputs}, requests)
     carried = outputs.outputs[0].kv_transfer_params
@@ -74,8 +83,21 @@ def time_step(count: int, history: int) -> None:
     show(requests=count, history=history, **times, total_us=round(sum(times.values()), 1))
 
 
+def time_gate(count: int) -> None:
+    """The worker's step: with no scope gate, once the gate's verdicts are in, and while all of them are awaited."""
+    gate, steps = ScopeGate(torch.ones(64), torch.tensor(0.0)), {}
+    for name in ("no_gate", "decided", "awaited"):
+        rows, batch, _ = running(count, 16, None if name == "no_gate" else gate)
+        for slot in range(count if name == "decided" else 0):
+            rows.settle(slot, True)
+        steps[name] = functools.partial(worker_step, rows, batch, torch.rand(count))
+    times = in_turns(steps, rounds=41, calls=50)
+    show(requests=count, **microseconds(times), decided_over_no_gate=ratio(times, "decided", "no_gate"))
+
+
 def main() -> None:
     show_machine()
+    time_gate(256)
     for count, history in ((16, 16), (256, 16), (256, 32_000), (1024, 16)):
         time_step(count, history)
     runs = [subprocess.check_output([sys.executable, "-c", START_UP]).split()[-1] for _ in range(3)]
