@@ -16,7 +16,7 @@ demo: .venv/base.installed
 	$(BIN)/lrs generate "$$PROMPT"
 
 test: .venv/all.installed
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder -m "not slow"
 
 test-slow: .venv/all.installed
 	$(BIN)/pytest -q -m slow

@@ -17,6 +17,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that neither worker is left to finish one alone."""
+    first = ("tests/vllm/test_offline", "tests/vllm/test_server", "tests/vllm", "tests/rl", "tests/training", "")
+    items.sort(key=lambda item: next(rank for rank, start in enumerate(first) if item.nodeid.startswith(start)))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -117,6 +117,7 @@ def test_quantised_weights(world, tmp_path):
     assert found["outputs"][0][1]["reward"][0] == pytest.approx(world.solo(*JOBS[0][:2])[1].reward[0], abs=0.1)
 
 
+@pytest.mark.slow
 def test_eval_with_vllm_in_process_equals_transformers(world, cli, tmp_path):
     (tmp_path / "problems.csv").write_text("problem,answer\n" + "".join(f"{'why ' * n}?,1\n" for n in range(8)))
     (tmp_path / "grader.py").write_text("def is_even(text, answer):\n    return sum(map(ord, text)) % 2 == 0\n")

@@ -21,7 +21,9 @@ def test_triton_kernel_steers_a_native_model_with_a_split_residual(tmp_path):
     model = tiny.saved_model(tmp_path / "model", "qwen3")
     bundle = tiny.gated(model, tiny.signed(model, tiny.bundle(model))).with_settings(scope="all")
     lrs.save(bundle, tmp_path / "bundle")
-    paths, others = (str(tmp_path / "model"), str(tmp_path / "bundle")), [tiny.prompt(3, seed) for seed in range(6)]
+    paths, prompts = (str(tmp_path / "model"), str(tmp_path / "bundle")), [tiny.prompt(9, seed) for seed in range(40)]
+    verdicts = [tiny.solo(model, bundle, ids, 1, scope="auto")[1].in_scope for ids in prompts]
+    others = [prompts[verdicts.index(verdict)] for verdict in (True, False)]
 
     found = run_offline(tmp_path, "entry_points", *paths, PROMPT, "Hi", others, LRS_BACKEND="triton", **ONE_PROCESS)
 
