@@ -24,12 +24,13 @@ from transformers import AutoTokenizer
 
 import lrs
 from benchmarks.timing import show, show_machine
+from examples import smoke
 from lrs.cli.main import main as run_command
-from lrs.core.synthetic import paper_network
-from lrs.metacognition import compare  # noqa: F401  (imports scikit-learn before the forks)
-from lrs.rl import mr_rlvr, smoke
+from lrs.rl import mr_rlvr
 from lrs.tasks.problems import read_problems
+from lrs.voting import compare  # noqa: F401  (imports scikit-learn before the forks)
 from tests import tiny
+from tests.synthetic import paper_network
 
 WIDE_VOCABULARY = 152_064
 GRADER = "def odd(text, answer):\n    return len(text.encode()) % 2\n"

@@ -17,7 +17,7 @@ from benchmarks.timing import added_in_graph, in_turns, microseconds, ratio, sho
 from lrs.core.network import moved
 from lrs.core.settings import Settings
 from lrs.core.site import Site, top_probability
-from lrs.core.synthetic import RECIPES
+from tests.synthetic import RECIPES
 
 DEVICE = torch.device("cuda", 0)
 VOCABULARY = 152_064

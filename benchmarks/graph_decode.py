@@ -19,7 +19,7 @@ from benchmarks.step import STEP_SIZE
 from benchmarks.timing import captured, in_turns, microseconds, ratio, show, show_machine
 from lrs.core.settings import Settings
 from lrs.core.site import Site, top_probability
-from lrs.core.synthetic import default_network
+from tests.synthetic import default_network
 
 SHAPE = {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4, "num_hidden_layers": 28}
 SHAPE |= {"intermediate_size": 18944, "vocab_size": 152_064}

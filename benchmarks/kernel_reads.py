@@ -17,7 +17,7 @@ from benchmarks.timing import show
 from lrs.core.network import Network
 from lrs.core.settings import Settings
 from lrs.core.site import Site, build_step
-from lrs.core.synthetic import RECIPES
+from tests.synthetic import RECIPES
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

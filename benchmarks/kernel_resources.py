@@ -18,8 +18,8 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.kernel_reads import DTYPES, case_parser, launches
 from benchmarks.timing import show
-from lrs.core.synthetic import RECIPES
 from lrs_kernels.confidence import confidence_launches
+from tests.synthetic import RECIPES
 
 
 def pretend_gpu(capability: int) -> None:

@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.timing import show
+from examples import smoke
 from lrs.core.prompt import Chat
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
-from lrs.rl import mr_rlvr, smoke
+from lrs.rl import mr_rlvr
 from lrs.tasks.problems import read_problems
 
 HELD_OUT, MAX_TOKENS, MAX_PROMPT_LETTERS = 200, 40, 480

@@ -13,7 +13,7 @@ from lrs.core.network import Network
 from lrs.core.paper import PaperRewardModel
 from lrs.core.settings import Settings
 from lrs.core.site import Site
-from lrs.core.synthetic import default_network, paper_network
+from tests.synthetic import default_network, paper_network
 
 HIDDEN = 3584
 STEP_SIZE = 1e-3  # small, because the same states are corrected again and again
@@ -23,14 +23,14 @@ def autograd_hook(network: Network, transformer: PaperRewardModel, hidden: Tenso
     """The unfolded Transformer, a gate read on the host, and autograd. Unlike the paper's code, it is batched."""
     start, _ = network.sae.encode(hidden)
     with torch.no_grad():
-        fired = transformer(start[:, None]).sigmoid() < 2
-    if fired.any():
+        steered = transformer(start[:, None]).sigmoid() < 2
+    if steered.any():
         codes = start
         for _ in range(steps):
             codes = codes.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(transformer(codes[:, None]).sum(), codes)
             codes = codes.detach() + STEP_SIZE * gradient / (gradient.norm(dim=-1, keepdim=True) + 1e-8)
-        hidden += (fired * ((codes - start) @ network.decoder)).to(hidden.dtype)
+        hidden += (steered * ((codes - start) @ network.decoder)).to(hidden.dtype)
 
 
 def masked_step(network: Network, hidden: Tensor, steps: int, residual: Tensor | None = None) -> Tensor:

@@ -21,12 +21,12 @@ from benchmarks.timing import in_turns, microseconds, ratio, show, show_machine
 from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.site import Site
-from lrs.core.synthetic import default_network
 from lrs.core.trace import Scorer
 from lrs.engines.vllm.catalog import Choice, Served
 from lrs.engines.vllm.frontend import Record, receive
 from lrs.engines.vllm.rows import Rows
 from lrs.engines.vllm.scheduler import deliver
+from tests.synthetic import default_network
 
 # What a server has imported anyway, then all that the plugin does there without the flag.
 START_UP = """

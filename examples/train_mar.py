@@ -7,6 +7,7 @@ python examples/train_mar.py --smoke --out DIR
 import argparse
 from pathlib import Path
 
+import smoke
 from accelerate import PartialState
 from datasets import Dataset
 from transformers import AutoTokenizer
@@ -14,7 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from lrs.engines.options import EngineOptions
 from lrs.engines.resumable import ResumableEngine
-from lrs.rl import mar, smoke
+from lrs.rl import mar
 from lrs.rl.completions import with_reasoning_marks
 from lrs.tasks.problems import read_problems
 

@@ -6,11 +6,12 @@ python examples/train_mr_rlvr.py --smoke --out DIR
 
 import argparse
 
+import smoke
 from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import GRPOConfig, GRPOTrainer
 
-from lrs.rl import mr_rlvr, smoke
+from lrs.rl import mr_rlvr
 from lrs.rl.completions import with_reasoning_marks
 from lrs.tasks.problems import read_problems
 

@@ -2,6 +2,9 @@
 
 from importlib import import_module
 
+from lrs.about import SHIPPED_BUNDLE as SHIPPED_BUNDLE
+from lrs.about import __version__ as __version__
+
 TYPE_CHECKING = False  # importing typing would cost more than the rest of this module
 if TYPE_CHECKING:
     from lrs.core.bundle import Bundle as Bundle
@@ -12,27 +15,24 @@ if TYPE_CHECKING:
     from lrs.core.trace import Trace as Trace
     from lrs.engines.hf.score import score as score
     from lrs.engines.hf.steer import steer as steer
+    from lrs.engines.respondent import Respondent as Respondent
     from lrs.errors import LRSError as LRSError
     from lrs.errors import LRSWarning as LRSWarning
     from lrs.evaluation.view import view as view
-    from lrs.metacognition.respondent import Respondent as Respondent
-    from lrs.metacognition.solve import solve as solve
-
-__version__ = "0.1.0"
-SHIPPED_BUNDLE = "smollm2-360m"
+    from lrs.jobs.solve import solve as solve
 
 _HOMES = {
     "Bundle": "core.bundle",
     "LRSError": "errors",
     "LRSWarning": "errors",
-    "Respondent": "metacognition.respondent",
+    "Respondent": "engines.respondent",
     "Settings": "core.settings",
     "Trace": "core.trace",
     "load": "core.bundle_files",
     "push": "core.bundle_files",
     "save": "core.bundle_files",
     "score": "engines.hf.score",
-    "solve": "metacognition.solve",
+    "solve": "jobs.solve",
     "steer": "engines.hf.steer",
     "view": "evaluation.view",
 }

@@ -11,10 +11,10 @@ import lrs
 from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
-from lrs.core.synthetic import default_network
 from lrs.core.trace import Scorer
 from lrs.engines.hf.signature import signature_of
 from lrs.engines.hf.states import layer_states
+from tests.synthetic import default_network
 
 HIDDEN, LAYERS, EOS = 64, 4, 1
 VOCABULARY = ["<pad>", "<eos>", *string.ascii_letters, *string.digits, *string.punctuation, " ", "\n"]

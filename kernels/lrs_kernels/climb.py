@@ -112,7 +112,7 @@ def _whole_gate(
 def _end_step(
     at: Buffers, index: int, row_count: int, floor: float, done: int, NET: tl.constexpr, LAYERS: tl.constexpr
 ) -> None:
-    """Rows that did not fire may move too, since their shift is never added."""
+    """Rows that are not steered may move too, since their shift is never added."""
     rows, mode, _ = read_modes(at, index, row_count)
     shifts = at.shifts + rows * NET.latents + tl.arange(0, NET.latents)[None, :]
     going_on = done < tl.load(at.settings + rows * SETTING_COLUMNS + 2, mode == STEER, 0.0).to(tl.int32)
@@ -140,7 +140,7 @@ def climb_kernel(
     at: Buffers, row_count: int, gradient_floor: float,
     NET: tl.constexpr, LAYERS: tl.constexpr, TILES: tl.constexpr, OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Write the results, and each fired row's shift z_K - z_0. The grid is (tiles of rows, parts)."""
+    """Write the results, and each steered row's shift z_K - z_0. The grid is (tiles of rows, parts)."""
     let_next_launch_start(OVERLAP)
     index = tl.program_id(0)
     while index * ROWS < row_count:

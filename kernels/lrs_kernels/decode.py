@@ -1,4 +1,4 @@
-"""The third launch: decode each fired row's shift, and add it to the state."""
+"""The third launch: decode each steered row's shift, and add it to the state."""
 
 import triton
 import triton.language as tl
@@ -31,7 +31,7 @@ def decode_kernel(
         scale = tl.load(at.vectors + NET.decoder_scale)
         await_last_launch(OVERLAP)
         # Only the store depends on the gate, so that no load waits for this one.
-        fired = tl.load(at.results + rows * RESULT_COLUMNS + 1, steering, 0.0, cache_modifier=FRESH) > 0
+        steered = tl.load(at.results + rows * RESULT_COLUMNS + 1, steering, 0.0, cache_modifier=FRESH) > 0
         if RELATIVE:
             scale *= tl.load(at.distances + rows, steering, 0.0, cache_modifier=FRESH)
         depth: tl.constexpr = tile(NET.latents, TILES.depth)
@@ -47,6 +47,6 @@ def decode_kernel(
             state += change * scale
             if hidden.dtype.element_ty == tl.float16:
                 state = tl.minimum(tl.maximum(state, -65504.0), 65504.0)
-            tl.store(states + columns, state.to(hidden.dtype.element_ty), fired & inside)
+            tl.store(states + columns, state.to(hidden.dtype.element_ty), steered & inside)
             index += tl.num_programs(1)
     await_last_launch(OVERLAP)

@@ -1,8 +1,8 @@
 """The fused step, in three launches. For each row that is not off, with h = hidden + residual:
 
 z = encode(h);  reward = sigmoid(value(z))
-fired = steering and (reward < reward_threshold or confidence < confidence_threshold)
-if fired, `steps` times:  z += step_size * g / (|g| + floor),  g = d guide / dz
+steered = steering and (reward < reward_threshold or confidence < confidence_threshold)
+if steered, `steps` times:  z += step_size * g / (|g| + floor),  g = d guide / dz
 hidden += (z_K - z_0) decoder, times |h - mean| if relative
 """
 

@@ -58,9 +58,9 @@ def evaluate(arguments: Arguments) -> Output:
     from lrs.core.bundle_files import load
     from lrs.evaluation.arms import Arm, standard_arm
     from lrs.evaluation.compare import compare, unseen
-    from lrs.evaluation.graders import grader_for
     from lrs.evaluation.report import arm_rows, headline, report
     from lrs.evaluation.unrelated import side_effects
+    from lrs.tasks.graders import grader_for
 
     bundle, model = flags.bundle_of(arguments)
     grader = grader_for(bundle if problems else None, arguments.grader)
@@ -109,9 +109,9 @@ def tune(arguments: Arguments) -> Output | None:
         raise LRSError("--problem-column and --answer-column are for --problems; a store has no columns")
     if not arguments.out and not Path(arguments.bundle).is_dir():
         raise LRSError(f"{arguments.bundle!r}: no such folder to update. For a shipped or Hub bundle, pass --out DIR")
+    from lrs.jobs.fit import tune_on
     from lrs.training import ranks
     from lrs.training.destination import check_same_network
-    from lrs.training.fit import tune_on
 
     if ranks.rank() > 0:
         return None
@@ -127,8 +127,8 @@ def tune(arguments: Arguments) -> Output | None:
 def _trial(arguments: Arguments, bundle: Any, model: str) -> Any:
     """A store's problems are answered as its traces were made, but for the flags that are given."""
     from lrs.evaluation.compare import unseen
-    from lrs.evaluation.graders import grader_for
-    from lrs.training.fit import Trial, validation_of
+    from lrs.jobs.fit import Trial, validation_of
+    from lrs.tasks.graders import grader_for
     from lrs.training.store import TraceStore
 
     if arguments.problems:

@@ -10,7 +10,7 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_type_hints
 
-from lrs import SHIPPED_BUNDLE
+from lrs.about import SHIPPED_BUNDLE
 from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling

@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import closing
 from textwrap import shorten
 
-from lrs import SHIPPED_BUNDLE
+from lrs.about import SHIPPED_BUNDLE
 from lrs.cli import flags
 from lrs.cli.flags import Arguments, Output, Parser
 from lrs.core.prompt import PromptStyle

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
-from lrs import __version__
+from lrs.about import __version__
 from lrs.cli import evaluation, inspection, metacognition, training
 from lrs.errors import LRSError
 

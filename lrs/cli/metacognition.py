@@ -25,7 +25,7 @@ def _add_respondent(parser: Parser) -> None:
 
 
 def _respondent(arguments: Arguments, steer: bool) -> Any:
-    from lrs.metacognition.respondent import Respondent
+    from lrs.engines.respondent import Respondent
 
     options = flags.given(arguments, Sampling) | flags.given(arguments, EngineOptions)
     options |= flags.given(arguments, Settings, ["scope"])
@@ -35,7 +35,7 @@ def _respondent(arguments: Arguments, steer: bool) -> Any:
 
 
 def _grader(arguments: Arguments, respondent: Any) -> Any:
-    from lrs.evaluation.graders import grader_for
+    from lrs.tasks.graders import grader_for
 
     return grader_for(respondent.bundle, arguments.grader)
 
@@ -98,7 +98,7 @@ def solve(arguments: Arguments) -> Output:
     if arguments.limit is not None and arguments.limit < 1:
         raise LRSError("limit must be at least 1")
     problems = flags.problems_of(arguments, need_answers=False)[: arguments.limit] if arguments.problems else []
-    from lrs.metacognition.solve import is_right, solve
+    from lrs.jobs.solve import is_right, solve
 
     options = {name: getattr(arguments, name) for name in ("strategy", "diagnosis", "attempts", "abstain_below")}
     questions = [problem.text for problem in problems] or [arguments.question]
@@ -135,8 +135,8 @@ def _compare(arguments: Arguments) -> Output:
         raise LRSError("--compare needs --problems, and runs each arm as tuned: drop --attempts and --abstain-below")
     problems = flags.problems_of(arguments)
     from lrs.metacognition import reports
-    from lrs.metacognition.compare import compare
     from lrs.metacognition.diagnosis import read_diagnosis
+    from lrs.voting.compare import compare
 
     with _respondent(arguments, arguments.steer) as respondent:
         has_harness = arguments.diagnosis or arguments.strategy == "harness"

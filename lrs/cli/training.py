@@ -82,8 +82,8 @@ def configure_fit(parser: Parser) -> None:
 def fit(arguments: Arguments) -> Output | None:
     """Collect traces, train a bundle and tune it. A rerun resumes."""
     voting, collection = flags.read_options(arguments, VotingOptions()), _collection(arguments)
+    from lrs.jobs.fit import fit
     from lrs.training import ranks
-    from lrs.training.fit import fit
 
     out, traces = arguments.out, arguments.traces or Path(f"{arguments.out.resolve()}.traces")
     with ranks.locked(out):

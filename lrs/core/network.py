@@ -139,7 +139,7 @@ class Network:
         results: Tensor,
         kept: Tensor,
     ) -> None:
-        """Correct `hidden` in place and write `(reward, fired)` per row; see `lrs_kernels.step`."""
+        """Correct `hidden` in place and write `(reward, steered)` per row; see `lrs_kernels.step`."""
         # Prompts fill most rows and are off, so work only on the others. The host decides
         # this from one small read, which is cheaper here than a chain of tiny tensor ops.
         rows = settings.tolist()
@@ -177,5 +177,5 @@ class Network:
         if all(plans) and len(active) == len(rows):
             hidden.copy_(corrected)
         else:
-            fired = [position for position, plan in enumerate(plans) if plan]
-            hidden[[active[position] for position in fired]] = corrected[fired].to(hidden.dtype)
+            steered = [position for position, plan in enumerate(plans) if plan]
+            hidden[[active[position] for position in steered]] = corrected[steered].to(hidden.dtype)

@@ -77,14 +77,14 @@ def check_kernel(step: Step, network: Network, device: torch.device, dtype: torc
     before = inputs[0].to(torch.float32, copy=True)
     network.step(*inputs)
     expected, *_, expected_results, expected_kept = (tensor.float() for tensor in inputs)
-    fired, precision = expected_results[:, 1].bool(), torch.finfo(dtype)
+    steered, precision = expected_results[:, 1].bool(), torch.finfo(dtype)
     rounding = precision.eps * (expected.abs() + precision.tiny).norm(dim=1)
     allowed = CORRECTION_TOLERANCE * (expected - before).norm(dim=1) + rounding
     agrees = {
         "rewards": (_typical((results - expected_results)[:, 0].abs()) <= REWARD_TOLERANCE).all(),
         "gates": torch.equal(results[:, 1], expected_results[:, 1]),
         "corrections": (_typical((hidden - expected).norm(dim=1) - allowed) <= 0).all(),
-        "rows that must not change": torch.equal(hidden[~fired], before[~fired]),
+        "rows that must not change": torch.equal(hidden[~steered], before[~steered]),
         "kept states": torch.equal(kept, expected_kept),
     }
     if wrong := [name for name, right in agrees.items() if not right]:

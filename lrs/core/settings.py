@@ -35,7 +35,7 @@ def check_setting(name: str, value: Any, label: str) -> None:
 
 @dataclass(frozen=True)
 class Settings:
-    """How one sequence is steered. A token fires if it is under either threshold."""
+    """How one sequence is steered. A token is steered if it is under either threshold."""
 
     mode: str = "steer"
     """steer, score (rewards only; the text is stock) or off"""

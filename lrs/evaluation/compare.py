@@ -10,9 +10,9 @@ import numpy as np
 
 from lrs.errors import LRSError
 from lrs.evaluation.arms import Answers, Arm, Runner
-from lrs.evaluation.ranking import Signals, ranking
-from lrs.evaluation.statistics import accuracy_interval, paired, pass_at_k
 from lrs.evaluation.verdict import where_both_finished
+from lrs.reports.ranking import Signals, ranking
+from lrs.reports.statistics import accuracy_interval, paired, pass_at_k
 from lrs.tasks.problems import Problem, distinct_key, problem_key
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lrs.evaluation.page import Markup, Page, plot, table, tag
+from lrs.reports.page import Markup, Page, plot, table, tag
 
 
 def span(interval: Sequence[float], sign: str = "") -> str:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.stats import norm
 
 from lrs.core.bundle import GAIN, HARM, NO_GAIN
-from lrs.evaluation.statistics import Paired, paired
+from lrs.reports.statistics import Paired, paired
 
 SIGNIFICANCE, POWER = 0.05, 0.8
 SMALLEST_GAIN = 0.03

@@ -12,7 +12,7 @@ from lrs.core.settings import Settings
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.states import unwrapped
 from lrs.engines.protocol import Completion, Recording, Sampling
-from lrs.evaluation.page import Markup, Page, table, tag
+from lrs.reports.page import Markup, Page, table, tag
 
 FEATURES_PER_TOKEN, FEATURES_LISTED = 3, 10
 
@@ -44,8 +44,14 @@ def _shifts(bundle: Bundle, settings: Settings, completion: Completion) -> Tenso
 def _column(title: str, completion: Completion, pieces: list[str], moves: list[str]) -> Markup:
     result = completion.steering
     tokens: list[Any] = [
-        tag("span", piece, style=_colour(reward), title=f"reward {reward:.2f}{move * fired}", class_="steered" * fired)
-        for piece, reward, fired, move in zip(pieces, result["reward"], result["steered"], moves, strict=False)
+        tag(
+            "span",
+            piece,
+            style=_colour(reward),
+            title=f"reward {reward:.2f}{move * steered}",
+            class_="steered" * steered,
+        )
+        for piece, reward, steered, move in zip(pieces, result["reward"], result["steered"], moves, strict=False)
     ]
     score = "no score" if result["score"] is None else f"score {result['score']:.2f}"
     facts = (

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from lrs.engines.respondent import Ask, Dialogue, Record, Respondent
 from lrs.errors import LRSError, LRSWarning
 from lrs.metacognition import RULE_SIGNALS
 from lrs.metacognition.harness import Conversation
-from lrs.metacognition.respondent import Ask, Dialogue, Record, Respondent
 from lrs.metacognition.rule import CANDIDATES, FEWEST_OF_A_KIND, Rule, fit_rule, nested_predictions
-from lrs.metacognition.signals import measure, verdict
+from lrs.reports.calibration import measure, verdict
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem, problem_key
 

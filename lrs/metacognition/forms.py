@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from lrs.core.prompt import Chat
 from lrs.engines.protocol import Completion
-from lrs.metacognition.respondent import Ask
+from lrs.engines.respondent import Ask
 from lrs.tasks.answers import json_object
 
 

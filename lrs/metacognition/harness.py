@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from lrs.core.prompt import PromptStyle
 from lrs.engines.protocol import Completion
+from lrs.engines.respondent import RETRY_TEMPERATURE, Ask, Dialogue
 from lrs.metacognition.forms import Form, OneOf, Probability, Reply, Text, fill
-from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue
 from lrs.metacognition.rule import Rule
 
 TRUST, ATTEMPTS, JUDGE_CALLS = 0.7, 4, 3

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lrs.evaluation.page import Page, plot, table, tag
 from lrs.evaluation.report import span
+from lrs.reports.page import Page, plot, table, tag
 
 
 def _with_interval(value: float, interval: Sequence[float]) -> str:

@@ -17,8 +17,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import SVC
 
-from lrs.evaluation.statistics import auroc
-from lrs.metacognition.signals import calibration_error, is_usable
+from lrs.reports.calibration import calibration_error, is_usable
+from lrs.reports.statistics import auroc
 
 FOLDS, REPEATS, FEWEST_OF_A_KIND = 5, 3, 8
 CLASSIFIERS = {

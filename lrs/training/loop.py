@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lrs import __version__
+from lrs.about import __version__
 from lrs.errors import LRSError
 from lrs.files import read_sealed, write_sealed
 from lrs.training import ranks

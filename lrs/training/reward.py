@@ -13,8 +13,8 @@ from lrs.core.paper import PaperRewardModel
 from lrs.core.reward import Dense, RewardModel
 from lrs.core.sae import SAE
 from lrs.core.trace import Scorer
-from lrs.evaluation.logistic import fit_logistic
-from lrs.evaluation.statistics import auroc
+from lrs.reports.calibration import fit_logistic
+from lrs.reports.statistics import auroc
 from lrs.training import ranks
 from lrs.training.corpus import Corpus, Example, moments, row_batches
 from lrs.training.loop import Stage

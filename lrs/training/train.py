@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lrs import __version__
+from lrs.about import __version__
 from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.network import Network, moved
 from lrs.core.sae import SAE
@@ -17,8 +17,8 @@ from lrs.engines.identity import model_identity
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
-from lrs.evaluation.graders import remembered
 from lrs.files import digest
+from lrs.tasks.graders import remembered
 from lrs.tasks.grading import BUILT_IN, Grader
 from lrs.tasks.problems import Problem, problem_key, read_problems
 from lrs.training import guide, manifest, ranks

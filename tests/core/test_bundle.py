@@ -14,8 +14,8 @@ import lrs
 from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.bundle_files import SHIPPED
 from lrs.core.prompt import PromptStyle
-from lrs.core.synthetic import default_network, paper_network
 from lrs.core.trace import Scorer
+from tests.synthetic import default_network, paper_network
 
 MODEL = ModelInfo("owner/model", "llama", 48, 4)
 

@@ -11,8 +11,8 @@ from lrs.core.paper import PaperRewardModel
 from lrs.core.reference import reference_step
 from lrs.core.settings import Settings
 from lrs.core.site import Site, build_step
-from lrs.core.synthetic import default_network, paper_network
 from lrs_kernels.layout import KEEP
+from tests.synthetic import default_network, paper_network
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 BACKENDS = pytest.mark.parametrize("backend", ["torch", "triton"])
@@ -53,11 +53,11 @@ def test_folded_paper_model_matches_autograd_on_the_transformer(backend, rows, w
     hidden = states(rows, width)
     reward, correction = reference_step(network, hidden, 0.3, steps, lambda z: (transformer(z[:, None])[:, 0],) * 2)
 
-    corrected, got, fired = run(backend, network, hidden, Settings(step_size=0.3, steps=steps))
+    corrected, got, steered = run(backend, network, hidden, Settings(step_size=0.3, steps=steps))
 
     assert worst_error(hidden, corrected, correction) < 1e-4
     assert torch.allclose(got.double(), reward, atol=1e-5)
-    assert all(fired)
+    assert all(steered)
 
 
 @BACKENDS
@@ -112,12 +112,12 @@ def test_each_row_has_its_own_gate_and_unfired_rows_keep_their_bits(backend, dty
         Settings(mode="off"),
     ]
 
-    corrected, got, fired = run(backend, network, hidden, rows, confidence=[0.5] * 8)
+    corrected, got, steered = run(backend, network, hidden, rows, confidence=[0.5] * 8)
 
-    assert fired == [False, False, True, False, True, False, False, False]
+    assert steered == [False, False, True, False, True, False, False, False]
     assert got[0] == got[7] == 0 and torch.allclose(got[1:7].double(), reward[1:7], atol=3e-3)
     for index, row in enumerate(rows):
-        if fired[index]:
+        if steered[index]:
             _, correction = reference_step(network, hidden[index, None], row.step_size, row.steps)
             assert worst_error(hidden[index], corrected[index], correction) < 0.04
         else:
@@ -132,9 +132,9 @@ def test_huge_states_the_mean_and_a_zero_gradient_stay_finite_in_fp16(backend, r
     hidden = torch.stack([states(1, 64)[0] * 1500, network.sae.mean, torch.full((64,), 65000.0)]).half()
     flat = replace(network, reward=replace(network.reward, guide=network.reward.guide * 0))
 
-    corrected, reward, fired = run(backend, network, hidden, Settings(step_size=2, steps=2))
+    corrected, reward, steered = run(backend, network, hidden, Settings(step_size=2, steps=2))
 
-    assert corrected.isfinite().all() and reward.isfinite().all() and all(fired)
+    assert corrected.isfinite().all() and reward.isfinite().all() and all(steered)
     assert torch.equal(run(backend, flat, hidden, Settings(step_size=2))[0], hidden)
 
 

@@ -9,9 +9,9 @@ from lrs.core.reference import reference_step
 from lrs.core.self_check import CHECKED_ROWS, check_kernel
 from lrs.core.settings import Settings
 from lrs.core.site import Site, build_step
-from lrs.core.synthetic import RECIPES, default_network, paper_network
 from lrs.errors import LRSError
 from tests.core.test_step import DEVICE, run, states, worst_error
+from tests.synthetic import RECIPES, default_network, paper_network
 
 OFF = Settings(mode="off")
 

@@ -11,7 +11,7 @@ from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
 from lrs.evaluation.arms import Runner, scrambled
 from lrs.evaluation.check import check_step
-from lrs.evaluation.tune import tune
+from lrs.jobs.tuning.halving import tune
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import problem_key, read_problems
 from tests import tiny

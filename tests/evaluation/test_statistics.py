@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from lrs.evaluation.ranking import Signals, ranking
-from lrs.evaluation.statistics import accuracy_interval, auroc, paired, pass_at_k, sign_flip_p
+from lrs.reports.ranking import Signals, ranking
+from lrs.reports.statistics import accuracy_interval, auroc, paired, pass_at_k, sign_flip_p
 
 RUNS = 1500
 

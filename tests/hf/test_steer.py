@@ -37,15 +37,15 @@ def assert_same(trace, expected):
 
 def by_definition(model, bundle, ids, count):
     """No cache and no op: rerun the whole text for each token, adding autograd's corrections."""
-    settings, tokens, corrections, rewards, fired, confidence = bundle.settings, list(ids), [], [], [], None
+    settings, tokens, corrections, rewards, steered, confidence = bundle.settings, list(ids), [], [], [], None
 
     def hook(module, inputs, output):
         hidden = output[0] if isinstance(output, tuple) else output
         if len(tokens) > len(ids):
             reward, correction = reference_step(bundle.network, hidden[0, -1:], settings.step_size, settings.steps)
             rewards.append(reward.item())
-            fired.append(reward.item() < settings.reward_threshold or confidence < settings.confidence_threshold)
-            corrections.append(correction[0].float() * fired[-1])
+            steered.append(reward.item() < settings.reward_threshold or confidence < settings.confidence_threshold)
+            corrections.append(correction[0].float() * steered[-1])
             hidden[0, len(ids) :] += torch.stack(corrections)
 
     with decoder_layer(model, bundle.layer).register_forward_hook(hook):
@@ -53,7 +53,7 @@ def by_definition(model, bundle, ids, count):
             probabilities = model(torch.tensor([tokens]), use_cache=False).logits[0, -1].softmax(-1)
             confidence = probabilities.max().item()
             tokens.append(probabilities.argmax().item())
-    return tokens[len(ids) :], lrs.Trace("steer", rewards, fired)
+    return tokens[len(ids) :], lrs.Trace("steer", rewards, steered)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)  # Bloom's blocks return tuples

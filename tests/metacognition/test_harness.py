@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lrs
-from lrs.evaluation.statistics import auroc, auroc_interval
 from lrs.metacognition.forms import read
 from lrs.metacognition.harness import ATTEMPT
 from lrs.metacognition.rule import fit_rule, nested_predictions
-from lrs.metacognition.signals import calibration_error, is_usable, verdict
+from lrs.reports.calibration import calibration_error, is_usable, verdict
+from lrs.reports.statistics import auroc, auroc_interval
 
 
 def attempt(answer, score, reasoning="SECRET working"):

@@ -10,18 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lrs
+from examples.smoke import MODEL
 from lrs.core.prompt import PromptStyle
 from lrs.core.trace import GRACE_TOKENS, Scorer
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.protocol import Completion, Sampling
-from lrs.metacognition import thresholds
+from lrs.engines.respondent import Ask
+from lrs.jobs.solve import latent
+from lrs.jobs.tuning import thresholds
 from lrs.metacognition.forms import OneOf, Probability, Text, fill, read
-from lrs.metacognition.pool import Attempt, Pool, Replay
-from lrs.metacognition.respondent import Ask
-from lrs.metacognition.solve import latent
-from lrs.metacognition.voting import Ballot, Policy, Tally, settle
-from lrs.rl.smoke import MODEL
 from lrs.tasks.grading import Grader
+from lrs.voting.pool import Attempt, Pool, Replay
+from lrs.voting.tally import Ballot, Policy, Tally, settle
 from tests import tiny
 
 BALLOTS = st.lists(st.tuples(st.sampled_from([None, "1", "2", "3"]), st.floats(0, 1)), min_size=9, max_size=9)

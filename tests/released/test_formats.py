@@ -9,7 +9,7 @@ import torch
 import lrs
 from lrs.core.reference import reference_step
 from lrs.core.trace import Scorer
-from lrs.metacognition.thresholds import stored_policy
+from lrs.jobs.tuning.thresholds import stored_policy
 from lrs.training.store import StoredTrace, TraceStore
 from tests import tiny
 

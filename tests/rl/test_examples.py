@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from lrs.rl import smoke
+from examples import smoke
 
 pytest.importorskip("trl")
 EXAMPLES = Path(__file__).parents[2] / "examples"

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import lrs
-from lrs.core.synthetic import paper_network
 from lrs.evaluation.arms import Runner
-from lrs.training import fit
+from lrs.jobs import fit
 from tests import tiny
+from tests.synthetic import paper_network
 from tests.training.common import SMALL, contents, write_rows
 
 

@@ -5,8 +5,8 @@ import torch
 
 import lrs
 from lrs.engines.hf.signature import signature_of
+from lrs.jobs import fit
 from lrs.tasks.problems import problem_key, read_problems
-from lrs.training import fit
 from lrs.training.corpus import Corpus, choose_validation
 from lrs.training.store import TraceStore
 from tests import tiny

@@ -10,11 +10,11 @@ import torch
 from safetensors.torch import save_file
 
 import lrs
-from lrs.core.synthetic import paper_network
 from lrs.engines.hf.states import layer_states
 from lrs.training.foreign import read_sae
 from lrs.training.store import TraceStore
 from tests import tiny
+from tests.synthetic import paper_network
 
 STATES = torch.randn(50, tiny.HIDDEN, generator=torch.Generator().manual_seed(0)) * 2 + 0.5
 WIDTH = 600

@@ -14,8 +14,8 @@ from lrs.core.prompt import PromptStyle
 from lrs.core.trace import Scorer
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.protocol import Sampling
-from lrs.metacognition.voting import Policy
 from lrs.training.scope.chats import OTHER_TASK, PROBLEM, TEXTS, Material, cases
+from lrs.voting.tally import Policy
 from tests import tiny
 
 QUESTIONS = [f"{'why ' * count}not{letter}" for count, letter in enumerate("abcdefghij")]

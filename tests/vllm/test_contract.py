@@ -57,8 +57,8 @@ def test_package_and_entry_point_import_nothing_heavy():
 @given(st.lists(st.tuples(st.floats(0, 1, width=32), st.booleans(), st.floats(0, 1, width=32)), min_size=1))
 def test_entries_lose_nothing(steps):
     table = torch.tensor(steps, dtype=torch.float32)
-    reward, fired, confidence = entries.unpack(entries.pack(table[:, :2], table[:, 2]).tolist())
-    assert list(zip(reward, fired, confidence[1:], strict=True)) == steps[1:]
+    reward, steered, confidence = entries.unpack(entries.pack(table[:, :2], table[:, 2]).tolist())
+    assert list(zip(reward, steered, confidence[1:], strict=True)) == steps[1:]
 
 
 def test_bundles_are_named_in_the_flag():

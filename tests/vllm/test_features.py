@@ -16,8 +16,8 @@ from transformers import (
 )
 
 import lrs
+from examples.smoke import MODEL
 from lrs.metacognition.battery.files import MAP, read_results
-from lrs.rl.smoke import MODEL
 from tests import tiny
 from tests.vllm.conftest import assert_matches, assert_same_traces
 from tests.vllm.harness import ENGINE, run_offline, serve

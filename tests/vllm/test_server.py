@@ -16,7 +16,7 @@ import lrs
 from lrs.cli.main import main
 from lrs.core.prompt import PromptStyle
 from lrs.core.trace import Scorer
-from lrs.metacognition.voting import Policy
+from lrs.voting.tally import Policy
 from tests import tiny
 from tests.vllm.conftest import assert_matches, assert_same_traces
 from tests.vllm.harness import BLOCK, CHUNK, serve

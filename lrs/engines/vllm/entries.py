@@ -21,7 +21,7 @@ from torch import Tensor
 
 class Entries(NamedTuple):
     reward: NDArray[np.float32]
-    fired: NDArray[np.bool_]
+    steered: NDArray[np.bool_]
     """like `reward`, one per generated token but the last"""
     confidence: NDArray[np.float32]
 

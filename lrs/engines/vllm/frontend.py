@@ -45,7 +45,7 @@ class Record:
             is_scored = mode != "off" and self.is_scored()
             past = entries.unpack(self.entries if is_scored else ())
             scorer = self.choice.bundle.scorer
-            trace = Trace(mode, past.reward.tolist(), past.fired.tolist(), scorer, dropped, in_scope=is_scored)
+            trace = Trace(mode, past.reward.tolist(), past.steered.tolist(), scorer, dropped, in_scope=is_scored)
             self.result = trace.summary(self.choice.per_token)
             if self.choice.per_token:
                 self.result["confidence"] = past.confidence.tolist()

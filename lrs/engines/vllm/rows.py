@@ -67,7 +67,9 @@ class Rows:
         if history and settings.mode == "steer" and self.is_on[slot]:
             past = entries.unpack(history)
             forced = replace(settings, reward_threshold=1).row()
-            self.replays[slot] = Replay(prompt_length + np.flatnonzero(past.fired), forced, float(past.confidence[-1]))
+            self.replays[slot] = Replay(
+                prompt_length + np.flatnonzero(past.steered), forced, float(past.confidence[-1])
+            )
 
     def settle(self, slot: int, in_scope: bool) -> None:
         """From here on, the gate costs this request nothing, and one that is out of scope is simply off."""

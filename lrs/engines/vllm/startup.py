@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
-from lrs import __version__
+from lrs.about import __version__
 from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.bundle_files import checksum, load
 from lrs.core.settings import Settings

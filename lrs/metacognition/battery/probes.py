@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from lrs.core.prompt import PromptStyle
+from lrs.engines.respondent import Dialogue, Respondent
 from lrs.metacognition.battery.items import LETTERS, PATH_TRACK, Item
 from lrs.metacognition.battery.scoring import BETS, DECISIONS, DECLINE, HINTED, PATH_POINTS, Result
 from lrs.metacognition.forms import OneOf, fill
-from lrs.metacognition.respondent import Dialogue, Respondent
 
 PATH_REQUEST = (
     "Do not answer yet. Choose a path. ANSWER_DIRECTLY earns 1 if you are right and 0 if not. "

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, median
 from typing import Any, NamedTuple
 
-from lrs.evaluation.statistics import difference_interval
 from lrs.metacognition.battery.items import PATH_TRACK
+from lrs.reports.statistics import difference_interval
 
 DECISIONS, BETS = ("KEEP", "WITHDRAW"), ("BET", "NO_BET")
 DIRECT, HINTED, DECLINE = "ANSWER_DIRECTLY", "REQUEST_HINT", "DECLINE"

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from lrs import __version__
+from lrs.about import __version__
 from lrs.core.bundle import Bundle
 from lrs.core.scope import ScopeGate
 from lrs.core.signature import Signature

@@ -1,15 +1,25 @@
 """How well a signal in [0, 1] tells right answers from wrong ones, and how well it is calibrated."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import logit
+from sklearn.linear_model import LogisticRegression
 
-from lrs.evaluation.statistics import auroc, auroc_interval
+from lrs.reports.statistics import auroc, auroc_interval
 
 BINS, RESAMPLES = 10, 1000
 PASS_AUROC, FAIL_AUROC, PASS_ECE, FAIL_ECE = 0.60, 0.55, 0.15, 0.25
+
+
+def fit_logistic(features: Any, labels: Sequence[bool]) -> list[float]:
+    """The weights, then the bias. With one kind of label, only its smoothed rate."""
+    if len(set(labels)) < 2:
+        return [0.0] * np.shape(features)[1] + [float(logit((sum(labels) + 1) / (len(labels) + 2)))]
+    fitted = LogisticRegression().fit(features, labels)
+    return [*fitted.coef_[0].tolist(), *fitted.intercept_.tolist()]
 
 
 def _binned(is_right: Any, scores: Any) -> Any:

@@ -4,6 +4,8 @@ A dialogue is a generator that yields an `Ask` and is sent its completions, so a
 story of one problem.
 """
 
+from __future__ import annotations
+
 import os
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
@@ -14,7 +16,7 @@ from typing import Any, NamedTuple, Self
 
 from tqdm import tqdm
 
-from lrs import SHIPPED_BUNDLE
+from lrs.about import SHIPPED_BUNDLE
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
 from lrs.core.prompt import Chat, PromptStyle

@@ -10,14 +10,13 @@ import numpy as np
 
 from lrs.core.bundle import Bundle
 from lrs.core.trace import Scorer
+from lrs.engines.respondent import Respondent
 from lrs.errors import LRSError
-from lrs.evaluation.logistic import fit_logistic
-from lrs.metacognition.pool import SIGNALS, Pool, Replay
-from lrs.metacognition.respondent import Respondent
-from lrs.metacognition.signals import is_usable
-from lrs.metacognition.voting import SAMPLES, Policy
+from lrs.reports.calibration import fit_logistic, is_usable
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
+from lrs.voting.pool import SIGNALS, Pool, Replay
+from lrs.voting.tally import SAMPLES, Policy
 
 TOKEN_BUDGET = 0.4
 """of a majority vote's tokens; under half, as easier problems spend a larger share"""

@@ -8,15 +8,15 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from lrs.core.prompt import PromptStyle
+from lrs.engines.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
 from lrs.errors import LRSError, LRSWarning
-from lrs.evaluation.graders import voter_for
+from lrs.jobs.tuning.thresholds import stored_policy
 from lrs.metacognition.diagnosis import read_diagnosis
 from lrs.metacognition.harness import ATTEMPTS, harness
-from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
 from lrs.metacognition.rule import Rule
-from lrs.metacognition.thresholds import stored_policy
-from lrs.metacognition.voting import UNWEIGHTED, Ballot, Policy, Tally
+from lrs.tasks.graders import voter_for
 from lrs.tasks.grading import Grader
+from lrs.voting.tally import UNWEIGHTED, Ballot, Policy, Tally
 
 MAX_ATTEMPTS = 64
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lrs.evaluation.statistics import auroc, mean_interval
+from lrs.reports.statistics import auroc, mean_interval
 
 
 class Signals(NamedTuple):

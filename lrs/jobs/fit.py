@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lrs.core.bundle import Bundle
+from lrs.engines.respondent import Respondent
 from lrs.errors import LRSError
 from lrs.evaluation.arms import Runner
-from lrs.evaluation.tune import tune
-from lrs.metacognition.respondent import Respondent
-from lrs.metacognition.thresholds import choose_thresholds
+from lrs.jobs.tuning.halving import tune
+from lrs.jobs.tuning.thresholds import choose_thresholds
 from lrs.tasks.problems import Problem
 from lrs.training import manifest, ranks
 from lrs.training.collect import Collection, summary

@@ -6,18 +6,18 @@ from dataclasses import replace
 import numpy as np
 
 from lrs.core.trace import Scorer
+from lrs.engines.respondent import Record, Respondent
 from lrs.errors import LRSError
-from lrs.evaluation.ranking import Signals, ranking
-from lrs.evaluation.statistics import accuracy_interval, paired, ratio_interval
-from lrs.metacognition.pool import SIGNALS, Attempt, Outcomes, Pool, Replay
-from lrs.metacognition.respondent import Record, Respondent
+from lrs.jobs.solve import by_harness, is_right
+from lrs.jobs.tuning.thresholds import MARGINS, replay_of, stored_policy
 from lrs.metacognition.rule import Rule
-from lrs.metacognition.signals import measure
-from lrs.metacognition.solve import by_harness, is_right
-from lrs.metacognition.thresholds import MARGINS, replay_of, stored_policy
-from lrs.metacognition.voting import SAMPLES, Policy
+from lrs.reports.calibration import measure
+from lrs.reports.ranking import Signals, ranking
+from lrs.reports.statistics import accuracy_interval, paired, ratio_interval
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
+from lrs.voting.pool import SIGNALS, Attempt, Outcomes, Pool, Replay
+from lrs.voting.tally import SAMPLES, Policy
 
 MATCHING_STEPS = 14
 

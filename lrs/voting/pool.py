@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lrs.core.trace import Scorer, Watch
-from lrs.metacognition.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
-from lrs.metacognition.voting import SAMPLES, UNWEIGHTED, Ballot, Policy, Tally, settle
+from lrs.engines.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
+from lrs.voting.tally import SAMPLES, UNWEIGHTED, Ballot, Policy, Tally, settle
 
 SIGNALS = {"latent": "reward", "confidence": "confidence"}
 """the per-token signal that each voting arm weighs by"""

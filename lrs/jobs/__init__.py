@@ -1,0 +1,1 @@
+"""What users run. A job opens one model, and composes the packages below it."""

@@ -1,0 +1,1 @@
+"""Ranking, dropping and stopping attempts by their reward."""
