@@ -77,8 +77,9 @@ class Rows:
         if not in_scope:
             self.settings[slot], self.is_on[slot] = 0, False
 
-    def _to_device(self, *indices: Any) -> Tensor:
-        staged = torch.from_numpy(np.array(indices, dtype=np.int64))
+    def _to_device(self, values: Any) -> Tensor:
+        """Staged afresh each time: with async scheduling, the last step's copy may still be in flight."""
+        staged = torch.from_numpy(np.asarray(values))
         return (staged.pin_memory() if self.device.type == "cuda" else staged).to(self.device, non_blocking=True)
 
     def clear(self) -> None:
@@ -96,11 +97,7 @@ class Rows:
             return
         self.batch, self.judged, self.is_clear = batch, [], False
         count = batch.num_tokens_after_padding
-        # Fresh each step: with async scheduling, the last step's copy may still be in flight.
-        staged = torch.zeros(
-            len(self.sites), count, SETTING_COLUMNS, dtype=torch.float32, pin_memory=self.device.type == "cuda"
-        )
-        rows = staged.numpy()
+        rows = np.zeros((len(self.sites), count, SETTING_COLUMNS), dtype=np.float32)
         ends = batch.query_start_loc_np[1 : len(slots) + 1]
         # One scheduled token does not mean decode: only the position tells.
         past_prompt = batch.num_computed_tokens_np + batch.num_scheduled_tokens - self.first_scored[slots]
@@ -115,11 +112,11 @@ class Rows:
             rows[self.site_of[slots[judged]], ends[judged] - 1, :2] = np.c_[np.full(len(judged), KEEP), judged]
             self.judged = judged.tolist()
         confidence = self.confidence.index_select(0, batch.idx_mapping)
-        for index, site in enumerate(self.sites):
-            site.settings[:count].copy_(staged[index], non_blocking=True)
+        for site, settings in zip(self.sites, rows, strict=True):
+            site.settings[:count] = self._to_device(settings)
             site.confidence.index_copy_(0, batch.logits_indices, confidence)
         if len(awaiting):
-            held_rows, held_slots = self._to_device(ends[awaiting] - 1, slots[awaiting])
+            held_rows, held_slots = self._to_device([ends[awaiting] - 1, slots[awaiting]])
             for site in self.sites:
                 site.settings[held_rows, 0] *= self.in_scope[held_slots]
 
@@ -149,6 +146,6 @@ class Rows:
     def _judge(self, slots: NDArray[np.intp], results: Tensor) -> None:
         for index, (site, gate) in enumerate(zip(self.sites, self.gates, strict=True)):
             if gate and (own := [place for place in self.judged if self.site_of[slots[place]] == index]):
-                places, own_slots = self._to_device(own, slots[own])
+                places, own_slots = self._to_device([own, slots[own]])
                 admitted = gate.admits(site.kept[places]).float()
                 self.in_scope[own_slots], results[places, 1] = admitted, 1 - admitted
