@@ -17,14 +17,13 @@ from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaL
 
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
-from lrs.core.network import moved
 from lrs.core.settings import Settings
-from lrs.core.site import NOT_RUN, Site, top_probability
-from lrs.core.trace import Trace, Watch
+from lrs.core.site import Site, top_probability
+from lrs.core.trace import Trace
 from lrs.engines.hf.kept_cache import guard_caches
-from lrs.engines.hf.rereading import step_again
 from lrs.engines.hf.signature import check_bundle
 from lrs.engines.hf.states import decoder_layer, residual_stream, unwrapped
+from lrs.engines.hf.steering import Steering
 from lrs.engines.layers import wrapped
 from lrs.engines.threads import Block
 from lrs.errors import LRSError, LRSWarning
@@ -59,102 +58,58 @@ class _ReportingCriteria(StoppingCriteriaList):
 
 
 class _Call:
-    """The state of one call to `generate()`. Only `stop_below` reads the device before the call ends."""
+    """What one call to `generate()` tells its `Steering`."""
 
     def __init__(self, model: PreTrainedModel, bundle: Bundle, settings: Settings) -> None:
         self.model, self.bundle, self.settings = model, bundle, settings
         self.unreached = list(PRIVATE_METHODS)
-        self.device = model.device
-        self.site: Site | None = None
+        self.steering: Steering | None = None
         """None while the prompt is read"""
-        self.gate = bundle.gate_for(settings)
         self.prompt_ends = torch.ones(0)
-        self.in_scope = torch.ones(0, dtype=torch.bool)
-        self.prompt_length = 0
-        self.confidences: list[Tensor | None] = []
-        self.has_stepped = False
-        self.running = torch.ones(0, dtype=torch.bool)
-        self.steps: list[tuple[Tensor, Tensor]] = []
-        self.watches: list[Watch] = []
-        self.dropped: set[int] = set()
+        self.text_length = 0
+        self.confidence: Tensor | None = None
 
     def after_layer(self, output: Any) -> None:
         hidden = residual_stream(output, self.bundle.model.hidden_size)
-        if self.site is None:
-            self.device, self.prompt_ends = hidden.device, hidden[:, -1].clone()
-            return
-        if self.has_stepped:
-            _refuse("a model that runs the steered layer more than once for a token", "choose another layer or model")
-        self.has_stepped = True
-        if hidden.shape[1] == 1:
-            torch.ops.lrs.step(hidden, None, self.site.key)
+        if self.steering is None:
+            self.prompt_ends = hidden[:, -1].clone()
         else:
-            step_again(self.site, hidden, self.prompt_length, self.confidences)
+            self.steering.step(hidden)
 
     def see_raw_logits(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        is_needed = self.settings.mode == "steer" and self.settings.confidence_threshold
-        self.prompt_length = input_ids.shape[1] - len(self.confidences)
-        self.confidences.append(top_probability(logits) if is_needed else None)
+        self.text_length = input_ids.shape[1]
+        if self.settings.mode == "steer" and self.settings.confidence_threshold:
+            self.confidence = top_probability(logits)
         return logits
 
     def after_token(self, finished: Tensor) -> Tensor:
         """Returns the rows that must end."""
-        rows = len(finished)
-        if self.site is None:
-            self.site = self._open_site(rows)
-            # A row that is out of scope is treated like one that has ended, so later steps have nothing to check.
-            self.running = self.in_scope = self._admitted(rows)
-            if self.settings.stop_below:
-                self.watches = [Watch(self.bundle.scorer, self.settings.stop_below) for _ in range(rows)]
+        going_on = ~finished.to(self.prompt_ends.device)
+        if (steering := self.steering) is None:
+            steering = self.steering = self._begin(len(finished))
+            sequences, is_on = torch.arange(len(finished)), steering.in_scope & going_on
         else:
-            self.steps.append((self.running, self.site.results[:rows].clone()))
-            if self.watches:
-                finished = self._with_hopeless(finished)
-        self.running = self.running & ~finished.to(self.device)
-        self.site.settings[:rows, 0] *= self.running
-        self.site.results[:rows] = NOT_RUN
-        self.has_stepped = False
-        if self.confidences and self.confidences[-1] is not None:
-            self.site.confidence[:rows] = self.confidences[-1]
+            steering.collect()
+            sequences, is_on = steering.sequences, steering.is_on & going_on
+            if self.settings.stop_below:
+                hopeless = finished.new_tensor(steering.hopeless(is_on))
+                finished, is_on = finished | hopeless, is_on & ~hopeless.to(is_on.device)
+        steering.place(sequences, is_on)
+        steering.prepare(self.confidence)
         return finished
 
-    def _admitted(self, rows: int) -> Tensor:
-        if self.gate is None:
-            return torch.ones(rows, dtype=torch.bool, device=self.device)
-        if len(self.prompt_ends) != rows:
-            raise LRSError("the steered layer did not see each prompt's last token, so the scope gate cannot decide")
-        return moved(self.gate, self.device).admits(self.prompt_ends)
-
-    def _with_hopeless(self, finished: Tensor) -> Tensor:
-        running, results = self.steps[-1]
-        going_on, rewards = (running & ~finished.to(self.device)).tolist(), results[:, 0].tolist()
-        self.dropped |= {
-            row for row, watch in enumerate(self.watches) if going_on[row] and watch.gives_up(rewards[row])
-        }
-        return finished | finished.new_tensor([row in self.dropped for row in range(len(finished))])
-
-    def _open_site(self, rows: int) -> Site:
-        site = _last_site.get(self.model)
-        if site is None or not site.serves(self.bundle.network, self.device, rows):
-            site = Site(self.bundle.network, self.device, max(rows, MIN_ROWS), dtype=self.prompt_ends.dtype)
-            _last_site[self.model] = site
-        site.settings[:] = site.settings.new_tensor(self.settings.row())
-        return site
+    def _begin(self, rows: int) -> Steering:
+        ends, network, site = self.prompt_ends, self.bundle.network, _last_site.get(self.model)
+        if len(ends) != rows:
+            raise LRSError("the steered layer did not see each prompt's last token: choose another layer")
+        if site is None or not site.serves(network, ends.device, rows):
+            site = _last_site[self.model] = Site(network, ends.device, max(rows, MIN_ROWS), dtype=ends.dtype)
+        return Steering(self.bundle, self.settings, site, ends, self.text_length)
 
     def traces(self) -> list[Trace]:
-        if self.unreached or self.site is None or not self.confidences:
-            _refuse_moved(self.model, (self.unreached or PRIVATE_METHODS[1 + bool(self.confidences) :])[0])
-        traces = [
-            Trace(self.settings.mode, scorer=self.bundle.scorer, dropped=row in self.dropped, in_scope=in_scope)
-            for row, in_scope in enumerate(self.in_scope.tolist())
-        ]
-        if self.steps and self.settings.mode != "off":
-            running, results = (torch.stack(part, dim=1).cpu() for part in zip(*self.steps, strict=True))
-            if (results[..., 1] == NOT_RUN).any():
-                raise LRSError("the steered layer was bypassed, perhaps by a graph captured outside this block")
-            for trace, scored, result in zip(traces, running, results, strict=True):
-                trace.reward, trace.steered = result[scored, 0].tolist(), result[scored, 1].bool().tolist()
-        return traces
+        if self.unreached or self.steering is None or not self.text_length:
+            _refuse_moved(self.model, (self.unreached or PRIVATE_METHODS[1 + bool(self.text_length) :])[0])
+        return self.steering.traces()
 
 
 class _Thread(threading.local):
@@ -219,14 +174,14 @@ class Run:
                 output = generate(*args, **kwargs)
                 traces = call.traces()
             except BaseException:
-                if call.site is not None and self.settings.mode == "steer":
+                if call.steering and self.settings.mode == "steer":
                     guard_caches(kwargs.values(), None)
                 raise
             finally:
                 self._here.call = None
-            if any(any(trace.steered) for trace in traces):
+            if call.steering and any(any(trace.steered) for trace in traces):
                 returned = output.values() if isinstance(output, dict) else ()
-                guard_caches([*kwargs.values(), *returned], len(call.steps))
+                guard_caches([*kwargs.values(), *returned], len(call.steering.passes))
             self.traces += traces
             return output
 
