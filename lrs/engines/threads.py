@@ -10,13 +10,13 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
 _blocks: ContextVar[tuple[Block, ...]] = ContextVar("lrs_blocks", default=())
 _open: set[Block] = set()
-_patches: list[tuple[type, str, Any, Any]] = []
+_patches = ExitStack()
 _patching = threading.Lock()
 
 
@@ -45,23 +45,14 @@ def _submit(submit: Callable[..., Any], pool: Any, job: Callable[..., Any], /, *
     return _within((), submit, pool, job, *args, **kwargs)
 
 
-def _patch() -> None:
-    for owner, name, around in ((threading.Thread, "start", _start), (ThreadPoolExecutor, "submit", _submit)):
-        original = vars(owner)[name]
-        patch = _around(around, original)
-        setattr(owner, name, patch)
-        _patches.append((owner, name, original, patch))
-
-
-def _around(around: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
-
-
-def _unpatch() -> None:
-    while _patches:
-        owner, name, original, patch = _patches.pop()
-        if vars(owner)[name] is patch:  # else another library's patch is on top, and ours is idle under it
-            setattr(owner, name, original)
+@contextmanager
+def _patched(owner: type, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    original = vars(owner)[name]
+    patch = functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs))
+    setattr(owner, name, patch)
+    yield
+    if vars(owner)[name] is patch:  # else another library's patch is on top, and ours is idle under it
+        setattr(owner, name, original)
 
 
 class Block:
@@ -73,7 +64,8 @@ class Block:
     def entered(self) -> Iterator[None]:
         with _patching:
             if not _open:
-                _patch()
+                _patches.enter_context(_patched(threading.Thread, "start", _start))
+                _patches.enter_context(_patched(ThreadPoolExecutor, "submit", _submit))
             _open.add(self)
         _blocks.set((*_open_here(), self))
         try:
@@ -82,4 +74,4 @@ class Block:
             with _patching:
                 _open.remove(self)
                 if not _open:
-                    _unpatch()
+                    _patches.close()
