@@ -13,6 +13,8 @@ from lrs.core.bundle import ModelInfo
 from lrs.core.paper import PaperRewardModel
 from lrs.core.sae import KEEP_ALL, SAE
 from lrs.errors import LRSError
+from lrs.training.saelens import read_saelens
+from lrs.training.sparsify import is_sparsify, read_sparsify
 
 
 @dataclass(frozen=True)
@@ -32,19 +34,8 @@ class ForeignSAE:
         if len(self.sae.mean) != model.hidden_size:
             raise LRSError(f"the SAE reads states of size {len(self.sae.mean)}, but the model is {model}")
         if self.layer not in (None, layer):
-            raise LRSError(f"the SAE reads the output of layer {self.layer}, not {layer}: pass --layer {self.layer}")
+            raise LRSError(f"the SAE reads the output of layer {self.layer}, not {layer}: pass `layer` {self.layer}")
         model.check_layer(layer)
-
-
-def layer_of(hook_name: str | None) -> int:
-    """The decoder layer whose output a hook reads."""
-    after = re.fullmatch(r"blocks\.(\d+)\.hook_resid_post|(?:\w+\.)*(?:layers|h)\.(\d+)", hook_name or "")
-    before = re.fullmatch(r"blocks\.([1-9]\d*)\.hook_resid_pre", hook_name or "")
-    if after:
-        return int(after[1] or after[2])
-    if before:
-        return int(before[1]) - 1
-    raise LRSError(f"the SAE was trained on {hook_name}, but lrs steers the residual stream after a decoder layer")
 
 
 def _checkpoint(path: Path) -> dict[str, Any]:
@@ -109,7 +100,4 @@ def read_sae(source: str) -> ForeignSAE:
         return read_venhoff(path)
     if not path.is_dir() and ":" not in source:
         raise LRSError(f"no SAE {source!r}: give a SAELens or sparsify folder, a SAELens RELEASE:ID, or a .pt file")
-    from lrs.training.saelens import read_saelens
-    from lrs.training.sparsify import is_sparsify, read_sparsify
-
-    return read_sparsify(path) if is_sparsify(path) else read_saelens(source)
+    return ForeignSAE(*read_sparsify(path)) if is_sparsify(path) else ForeignSAE(*read_saelens(source))

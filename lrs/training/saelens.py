@@ -12,7 +12,6 @@ from lrs.core.bundle import Bundle
 from lrs.core.sae import SAE
 from lrs.errors import LRSError
 from lrs.files import write_folder
-from lrs.training.foreign import ForeignSAE, layer_of
 
 ARCHITECTURES = {"standard": "relu", "gated": "gated", "jumprelu": "jumprelu", "topk": "topk"}
 # TransformerLens never centres models with RMS norms, whatever its flag says.
@@ -46,13 +45,25 @@ def _unknown(architecture: str) -> LRSError:
     return LRSError(f"the SAE's architecture is {architecture!r}; lrs serves {', '.join(ARCHITECTURES)}")
 
 
+def layer_of(hook_name: str | None) -> int:
+    """The decoder layer whose output a hook reads."""
+    after = re.fullmatch(r"blocks\.(\d+)\.hook_resid_post|(?:\w+\.)*(?:layers|h)\.(\d+)", hook_name or "")
+    before = re.fullmatch(r"blocks\.([1-9]\d*)\.hook_resid_pre", hook_name or "")
+    if after:
+        return int(after[1] or after[2])
+    if before:
+        return int(before[1]) - 1
+    raise LRSError(f"the SAE was trained on {hook_name}, but lrs steers the residual stream after a decoder layer")
+
+
 def _was_centred(metadata: Any) -> bool:
     """Whether the SAE saw states with their own mean taken off, as TransformerLens can arrange."""
     flag = (metadata.model_from_pretrained_kwargs or {}).get("center_writing_weights", False)
     return bool(flag and LAYER_NORM_MODELS.search(metadata.model_name or ""))
 
 
-def read_saelens(source: str) -> ForeignSAE:
+def read_saelens(source: str) -> tuple[SAE, int, str | None]:
+    """The SAE, its layer and its model's name."""
     loaded = _load(source).requires_grad_(False)
     config, architecture = loaded.cfg, loaded.cfg.architecture()
     if architecture not in ARCHITECTURES:
@@ -94,7 +105,7 @@ def read_saelens(source: str) -> ForeignSAE:
         activation=ARCHITECTURES[architecture],
         top_k=getattr(config, "k", None),
     )
-    return ForeignSAE(sae, layer, config.metadata.model_name)
+    return sae, layer, config.metadata.model_name
 
 
 def export(bundle: Bundle, folder: Path) -> None:

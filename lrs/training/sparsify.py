@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from lrs.core.sae import SAE
 from lrs.errors import LRSError
-from lrs.training.foreign import ForeignSAE, layer_of
+from lrs.training.saelens import layer_of
 
 WEIGHTS = "sae.safetensors"
 TENSORS = ("encoder.weight", "encoder.bias", "W_dec", "b_dec")
@@ -39,7 +39,8 @@ def _layer(folder: Path) -> int | None:
     return layer_of(hook) if is_hook else None
 
 
-def read_sparsify(folder: Path) -> ForeignSAE:
+def read_sparsify(folder: Path) -> tuple[SAE, int | None]:
+    """The SAE and its layer."""
     if not (folder / WEIGHTS).is_file():
         first, *others = _hooks_in(folder)
         if others:
@@ -74,4 +75,4 @@ def read_sparsify(folder: Path) -> ForeignSAE:
         activation="topk",
         top_k=top_k,
     )
-    return ForeignSAE(sae, _layer(folder))
+    return sae, _layer(folder)
