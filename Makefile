@@ -32,6 +32,7 @@ lint: .venv/all.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(UV):
 	$(PYTHON) -m venv .tools

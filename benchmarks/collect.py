@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.timing import show, show_machine
 from lrs.core.prompt import PromptStyle
 from lrs.engines.protocol import Sampling
+from lrs.engines.session import Session
 from lrs.tasks.problems import read_problems
 from lrs.training.collect import Collection, summary
 
@@ -29,7 +30,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        store = Collection(options.model, problems, sampling=Sampling(options.max_tokens)).run(Path(folder))
+        store = Collection(Session(options.model), problems, sampling=Sampling(options.max_tokens)).run(Path(folder))
         ours = summary(store)["tokens"] / (time.perf_counter() - started)
 
     model = AutoModelForCausalLM.from_pretrained(options.model).to("cuda" if torch.cuda.is_available() else "cpu")

@@ -26,9 +26,9 @@ import lrs
 from benchmarks.timing import show, show_machine
 from examples import smoke
 from lrs.cli.main import main as run_command
+from lrs.jobs import solve  # noqa: F401  (imports scikit-learn before the forks)
 from lrs.rl import mr_rlvr
 from lrs.tasks.problems import read_problems
-from lrs.voting import compare  # noqa: F401  (imports scikit-learn before the forks)
 from tests import tiny
 from tests.synthetic import paper_network
 

@@ -15,6 +15,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from lrs.engines.options import EngineOptions
 from lrs.engines.resumable import ResumableEngine
+from lrs.engines.session import Session
 from lrs.rl import mar
 from lrs.rl.completions import with_reasoning_marks
 from lrs.tasks.problems import read_problems
@@ -35,7 +36,7 @@ config = GRPOConfig(
 engine = EngineOptions(options.engine, device=str(config.device))
 problems = smoke.problems() if options.smoke else read_problems(options.problems)
 with PartialState().main_process_first():  # the other processes then find the units on disk
-    writer = ResumableEngine(EngineOptions(options.engine), options.judge, None, options.out / "units")
+    writer = ResumableEngine(Session(options.judge, engine=options.engine), options.out / "units")
     rows = mar.scaffold_rows(writer, problems, 64 if options.smoke else 400)
     writer.close()
 

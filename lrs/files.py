@@ -1,7 +1,5 @@
 """Writes that a crash or a full disk cannot leave half done, and reads that notice damage."""
 
-from __future__ import annotations
-
 import glob
 import hashlib
 import json

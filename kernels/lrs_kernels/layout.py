@@ -1,7 +1,5 @@
 """How a network's weights and activations are laid out in flat buffers for the kernels."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

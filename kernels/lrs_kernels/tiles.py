@@ -1,7 +1,5 @@
 """How the step's work is cut into programs. No size depends on the batch, so neither does a row's result."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from lrs_kernels.layout import ACTIVATIONS, LINEAR, LayerLayout, Layout

@@ -1,25 +1,20 @@
-"""Flags made from option dataclasses, and what a command hands back."""
+"""Declaring commands, and the flags that several share. A command gets only the flags that were given, as keywords."""
 
 import argparse
 import functools
 import inspect
-import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import fields, replace
+from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_type_hints
 
 from lrs.about import SHIPPED_BUNDLE
 from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
-from lrs.engines.protocol import Sampling
-from lrs.files import write_file
-from lrs.locks import locked
 
-STEP_SETTINGS = ("step_size", "steps", "reward_threshold", "confidence_threshold", "scope")
-Parser = argparse.ArgumentParser
-Arguments = argparse.Namespace
+type Flags = dict[str, dict[str, Any]]
+COMMANDS: dict[str, tuple[Callable[..., Output], Flags]] = {}
 
 
 class Output(NamedTuple):
@@ -29,100 +24,46 @@ class Output(NamedTuple):
     passed: bool = True
 
 
-def add_options(parser: Parser, kind: type, only: Sequence[str] = ()) -> None:
-    """A flag per field, with the field's docstring as its help. A flag that is not given is None."""
+def command[Run: Callable[..., Output]](words: str, *flags: Flags) -> Callable[[Run], Run]:
+    def register(run: Run) -> Run:
+        COMMANDS[words] = run, {name: how for group in flags for name, how in group.items()}
+        return run
+
+    return register
+
+
+def flag(usage: str, help: str, **how: Any) -> Flags:
+    """`usage` is as in `--limit N`, where N is a whole number and DIR a path. A bare `--name` is a switch."""
+    name, _, value = usage.partition(" ")
+    if value:
+        how = {"metavar": value, "type": {"N": int, "P": float, "DIR": Path}.get(value, str)} | how
+    elif name.startswith("--") and not how:
+        how = {"action": "store_true"}
+    return {name: {"help": help, **how}}
+
+
+@functools.cache
+def options(kind: Any, *only: str) -> Flags:
+    """A flag for each field of a dataclass, with the field's docstring as its help."""
     helps = dict(re.findall(r'^    (\w+): .*\n    """(.*)"""', inspect.getsource(kind), re.MULTILINE))
-    group = parser.add_argument_group(re.sub("Options|Style", "", kind.__name__).lower())
-    hints = get_type_hints(kind)
+    hints, flags = get_type_hints(kind), dict[str, Any]()
     for field in fields(kind):
+        value_type, *_ = get_args(hints[field.name]) or [hints[field.name]]
+        shown = "" if field.default is None or kind is Settings else f" (default: {field.default})"
+        how: Any = {"action": argparse.BooleanOptionalAction} if value_type is bool else {"type": value_type}
         if not only or field.name in only:
-            value_type, *_ = get_args(hints[field.name]) or [hints[field.name]]
-            shown = "" if field.default is None or kind is Settings else f" (default: {field.default})"
-            how: Any = {"action": argparse.BooleanOptionalAction} if value_type is bool else {"type": value_type}
-            group.add_argument("--" + field.name.replace("_", "-"), help=helps[field.name] + shown, **how)
+            flags |= flag("--" + field.name.replace("_", "-"), helps[field.name] + shown, **how)
+    return flags
 
 
-def given(arguments: Arguments, kind: Any, only: Sequence[str] = ()) -> dict[str, Any]:
-    names = only or [field.name for field in fields(kind)]
-    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+def columns(first: str) -> Flags:
+    return {f"--{role}-column": {"metavar": "NAME", "help": f"the {role}'s column"} for role in (first, "answer")}
 
 
-def read_options[Options](arguments: Arguments, defaults: Options) -> Options:
-    return replace(defaults, **given(arguments, defaults))  # type: ignore[type-var]
-
-
-def add_columns(parser: Parser, *roles: str) -> None:
-    for role in roles:
-        parser.add_argument(f"--{role}-column", metavar="NAME", help=f"the column that holds the {role}")
-
-
-def add_problems(parser: Parser, required: bool = True) -> None:
-    parser.add_argument("--problems", required=required, metavar="FILE", help="a file, a Hub dataset or a preset")
-    add_columns(parser, "problem", "answer")
-    add_grader(parser)
-
-
-def add_grader(parser: Parser) -> None:
-    parser.add_argument(
-        "--grader",
-        help="auto, math, choice, exact, FILE.py:FUNCTION or MODULE:FUNCTION (default: the bundle's, or auto)",
-    )
-
-
-def add_bundle(parser: Parser) -> None:
-    parser.add_argument(
-        "--bundle", default=SHIPPED_BUNDLE, help="a shipped name, a folder or a Hub id (default: %(default)s)"
-    )
-    parser.add_argument("--model", help="by default, the model that the bundle was trained on")
-
-
-def add_generation(parser: Parser, sampling: Sequence[str] = ()) -> None:
-    add_options(parser, Sampling, sampling)
-    add_options(parser, EngineOptions)
-
-
-def problems_of(arguments: Arguments, need_answers: bool = True) -> Any:
-    from lrs.tasks.problems import read_problems
-
-    return read_problems(arguments.problems, arguments.problem_column, arguments.answer_column, need_answers)
-
-
-def bundle_of(arguments: Arguments) -> Any:
-    """The bundle, with the settings that were given as its defaults, and the name of the model to run."""
-    from lrs.core.bundle_files import load
-
-    bundle = load(arguments.bundle).with_settings(**given(arguments, Settings))
-    return bundle, arguments.model or bundle.model.id
-
-
-def holding_out(run: Callable[[Arguments], Output]) -> Callable[[Arguments], Output]:
-    """A command that has its --out folder to itself."""
-
-    @functools.wraps(run)
-    def command(arguments: Arguments) -> Output:
-        with locked(arguments.out):
-            return run(arguments)
-
-    return command
-
-
-def reported(output: Output, folder: Path | None, name: str, page: Callable[[Any], Any]) -> Output:
-    """With a folder, also write the result there as JSON and as a page."""
-    if folder is None:
-        return output
-    write_file(folder / f"{name}.json", json.dumps(output.data, indent=2).encode())
-    page(output.data).save(folder / f"{name}.html")
-    return output._replace(text=f"{output.text}\n\nwrote {folder / name}.html")
-
-
-def aligned(rows: Iterable[Sequence[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:], strict=True)]).rstrip()
-        for row in cells
-    )
-
-
-def figure(value: float | None, form: str = ".3f") -> str:
-    return "undefined" if value is None else format(value, form)
+SOURCE = "a file, a Hub dataset or a preset"
+GRADER = flag("--grader NAME", "auto, math, choice, exact, FILE.py:FUNCTION or MODULE:FUNCTION (default: the bundle's)")
+PROBLEMS = flag("--problems FILE", SOURCE) | columns("problem") | GRADER
+MODEL = flag("--model MODEL", "by default, the model that the bundle was trained on")
+BUNDLE = flag("--bundle BUNDLE", f"a shipped name, a folder or a Hub id (default: {SHIPPED_BUNDLE})") | MODEL
+STEP = options(Settings, "step_size", "steps", "reward_threshold", "confidence_threshold", "scope")
+ENGINE = options(EngineOptions)

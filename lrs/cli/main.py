@@ -11,8 +11,10 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any, NoReturn
 
 from lrs.about import __version__
-from lrs.cli import evaluation, inspection, metacognition, training
+from lrs.cli import answering, bundles, inspection  # noqa: F401  (they register their commands)
+from lrs.cli.flags import COMMANDS
 from lrs.errors import LRSError
+from lrs.progress import is_first_process
 
 GROUPS = {"battery": "Measure whether a model withdraws its wrong answers."}
 
@@ -27,16 +29,16 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     groups: dict[str, Any] = {"": commands}
-    for module in (inspection, training, evaluation, metacognition):
-        for words, (configure, run) in module.COMMANDS.items():
-            group, _, name = words.rpartition(" ")
-            if group not in groups:
-                parent = commands.add_parser(group, help=GROUPS[group], description=GROUPS[group])
-                groups[group] = parent.add_subparsers(required=True, metavar="COMMAND")
-            command = groups[group].add_parser(name, help=run.__doc__, description=run.__doc__)
-            command.add_argument("--json", action="store_true", help="print the result alone, as JSON")
-            command.set_defaults(run=run)
-            configure(command)
+    for words, (run, flags) in COMMANDS.items():
+        group, _, name = words.rpartition(" ")
+        if group not in groups:
+            parent = commands.add_parser(group, help=GROUPS[group], description=GROUPS[group])
+            groups[group] = parent.add_subparsers(required=True, metavar="COMMAND")
+        command = groups[group].add_parser(name, help=run.__doc__, description=run.__doc__)
+        command.add_argument("--json", action="store_true", help="print the result alone, as JSON")
+        command.set_defaults(run=run)
+        for flag, how in flags.items():
+            command.add_argument(flag, default=argparse.SUPPRESS, **how)
     return parser
 
 
@@ -60,24 +62,32 @@ def _printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
 
 
-def _one_line_warning(message: Any, *details: Any, **more: Any) -> str:
-    return f"warning: {message}\n"
+def _with_flags(message: object) -> str:
+    """Messages name a Python argument as `max_tokens`, which is --max-tokens here."""
+    known = {flag for _, flags in COMMANDS.values() for flag in flags}
+
+    def as_flag(found: re.Match[str]) -> str:
+        name = found[1].replace("_", "-")
+        return f"--{'no-' * bool(found[2])}{name}" if f"--{name}" in known else found[0]
+
+    return _printable(re.sub(r"`(\w+)(=False)?`", as_flag, str(message)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    arguments = build_parser().parse_args(argv)
-    warnings.formatwarning = _one_line_warning
+    given = vars(build_parser().parse_args(argv))
+    run, as_json = given.pop("run"), given.pop("json")
+    warnings.formatwarning = lambda message, *details, **more: f"warning: {_with_flags(message)}\n"
     try:
         with _stdout_to_stderr():
-            output = arguments.run(arguments)
-        if output is not None:
-            print(json.dumps(output.data, indent=2) if arguments.json else _printable(output.text), flush=True)
+            output = run(**given)
+        if is_first_process():
+            print(json.dumps(output.data, indent=2) if as_json else _printable(output.text), flush=True)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(1)
     except (LRSError, OSError) as error:
-        sys.exit(_printable(f"error: {error}"))
+        sys.exit(f"error: {_with_flags(error)}")
     except KeyboardInterrupt:
         sys.exit(130)
-    if output is not None and not output.passed:
+    if not output.passed:
         sys.exit(1)

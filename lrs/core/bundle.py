@@ -6,7 +6,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +18,7 @@ from lrs.core.settings import Settings
 from lrs.core.signature import Signature
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError, LRSWarning
+from lrs.files import digest
 
 GAIN, NO_GAIN, HARM = "gain shown", "no gain shown", "harmful"
 
@@ -95,6 +96,25 @@ class Bundle:
             return f'{said}. It has no scope gate, so it will not steer until you run lrs tune or set scope="all"'
         return f"{said}; its default mode is {self.settings.mode}"
 
+    def __str__(self) -> str:
+        figures, lines = self.validation, [f"{self.name}: a bundle for layer {self.layer} of {self.model.id}"]
+        if None not in (auroc := figures.get("auroc"), shortness := figures.get("auroc_of_shortness")):
+            lines.append(f"validation AUROC {auroc:.3f} on {figures.get('traces')} traces (shortness: {shortness:.3f})")
+        if errors := figures.get("scope"):
+            lines.append(
+                f"scope gate: keeps out {errors['problems_kept_out']:.1%} of held-out problems, "
+                f"and lets in {errors['others_let_in']:.1%} of other requests"
+            )
+        return "\n".join([*lines, f"steering: {self.verdict()}"])
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def behaviour(self) -> str:
+        """A name for all of this bundle that answers and scores depend on, beside the settings."""
+        network, gate = self.network, self.scope_gate and self.scope_gate.digest()
+        return digest([network.digest(), network.description(), self.layer, asdict(self.scorer), gate])
+
     def announce(self) -> None:
         """Nobody should steer, or think that they do, without knowing the verdict."""
         _say_once(f"lrs: bundle {self.name!r}: {self.verdict()}")
@@ -105,7 +125,7 @@ class Bundle:
     def settings_for(self, changes: Mapping[str, Any]) -> Settings:
         """What a request with these settings runs with."""
         settings = self.settings.resolved(changes, bool(self.scope_gate))
-        if settings != self.settings.updated(changes):
+        if settings.mode != changes.get("mode", self.settings.mode):
             self.announce()
         return settings
 

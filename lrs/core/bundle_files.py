@@ -1,7 +1,5 @@
 """The bundle format: finding, reading and writing a bundle's folder."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

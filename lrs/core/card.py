@@ -1,7 +1,5 @@
 """A bundle's README: what it is for, how it was made and how well it did."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict

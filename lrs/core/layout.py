@@ -1,25 +1,20 @@
 """What a bundle's config.json must hold, so that a wrong type is named at once and not met halfway through a job."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 
 from lrs.errors import LRSError
 
 NUMBER = int | float
-NOUNS = {
+NOUNS: dict[Any, str] = {
     int: "a whole number",
-    int | None: "a whole number or null",
     NUMBER: "a number",
-    NUMBER | None: "a number or null",
     str: "text",
-    str | None: "text or null",
     bool: "true or false",
-    bool | None: "true, false or null",
     dict: "an object",
     list: "a list",
 }
+NOUNS |= {kind | None: f"{noun} or null" for kind, noun in NOUNS.items()}
 
 
 def check_layout(value: Any, layout: Any, name: str = "") -> None:

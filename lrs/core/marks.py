@@ -1,7 +1,5 @@
 """How a model marks its reasoning, as far as its tokenizer and chat template tell."""
 
-from __future__ import annotations
-
 import functools
 import re
 import weakref

@@ -1,7 +1,5 @@
 """The step's maths in torch: the path for CPUs, Apple GPUs and training."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import math

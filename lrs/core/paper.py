@@ -1,7 +1,5 @@
 """The reward model of Li et al. (arXiv 2606.00726), and its exact fold into dense layers."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """The torch path's matrix product."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -8,7 +8,7 @@ from typing import Any
 from lrs.core.marks import template_of
 from lrs.errors import LRSError
 
-NO_SYSTEM = "the model's chat template takes no system prompt: drop --system, or give that text as --instruction"
+NO_SYSTEM = "the model's chat template takes no system prompt: drop `system`, or give that text as `instruction`"
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,10 @@ class Chat:
         is_open, is_closed = template.leaves_open(tokenizer, ids), template.has_closed(tokenizer, ids)
         is_unknown = not (is_open or is_closed) and self._is_switched_by(tokenizer, "thinking")
         if is_unknown or self.thinking != (is_open or (template.may_think and not is_closed)):
-            flag, state = ("--thinking", "on") if self.thinking else ("--no-thinking", "off")
+            flag, state = ("`thinking`", "on") if self.thinking else ("`thinking=False`", "off")
             raise LRSError(
                 f"{flag} would be ignored: the model's chat template has no enable_thinking switch "
-                f"that turns thinking {state} for this chat. Drop the flag"
+                f"that turns thinking {state} for this chat. Drop it"
             )
 
 

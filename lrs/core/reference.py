@@ -1,7 +1,5 @@
 """The step by plain autograd, written from its definition: the oracle for both implementations."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

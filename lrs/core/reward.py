@@ -1,7 +1,5 @@
 """The reward model, as it is served: a stack of dense layers with a hand-derived gradient."""
 
-from __future__ import annotations
-
 import functools
 from dataclasses import dataclass
 

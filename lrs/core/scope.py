@@ -1,7 +1,5 @@
 """The scope gate: is this the kind of request that the bundle was trained on?"""
 
-from __future__ import annotations
-
 import hashlib
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The kernel against the torch path, before first use: it is built anew for each GPU, driver and network."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

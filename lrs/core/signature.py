@@ -1,7 +1,5 @@
 """A model's signature: its states for a fixed short input, which tell it from other models of the same shape."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

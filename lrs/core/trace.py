@@ -1,7 +1,5 @@
 """Per-token results of one sequence, and the score that sums them up."""
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from collections.abc import Sequence

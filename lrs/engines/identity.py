@@ -1,7 +1,5 @@
 """Telling a model by its content, so that stored work is not reused after its weights have changed."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """Finding a model's decoder layers, and changing a model in ways that can be undone."""
 
-from __future__ import annotations
-
 import copy
 import functools
 import operator

@@ -1,7 +1,5 @@
 """The engine for any OpenAI-compatible server. Retries follow the `openai` client's own rules."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -14,11 +12,11 @@ import openai
 
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
-from lrs.engines.options import CONCURRENT_REQUESTS, EngineOptions
-from lrs.engines.protocol import Completion, Sampling
+from lrs.engines.protocol import CONCURRENT_REQUESTS, TIMEOUT, Completion, Sampling
 from lrs.engines.vllm import KEY
 from lrs.engines.vllm.catalog import request_arguments
 from lrs.errors import LRSError, LRSWarning
+from lrs.progress import Progress, unwatched
 
 RETRIES = 5
 ASKS = 3
@@ -61,7 +59,7 @@ def _completion(reply: dict[str, Any]) -> Completion:
 
 class OpenAIEngine:
     def __init__(
-        self, url: str, model: str | None = None, concurrency: int | None = None, timeout: float = EngineOptions.timeout
+        self, url: str, model: str | None = None, concurrency: int | None = None, timeout: float = TIMEOUT
     ) -> None:
         url = url.rstrip("/") + ("/v1" if url.rstrip("/").count("/") == 2 else "")
         self.client = openai.OpenAI(base_url=url, api_key=api_key(url), max_retries=RETRIES, timeout=timeout)
@@ -72,22 +70,22 @@ class OpenAIEngine:
         self.model = model or self._first_model()
 
     def generate(
-        self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
+        self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None, done: Progress = unwatched
     ) -> list[list[Completion]]:
         if steering is None and chats and self._has_bundle:
             steering = Settings(mode="off")
-        count = sampling.samples
-        pool = ThreadPoolExecutor(self.concurrency)
+        count, pool = sampling.samples, ThreadPoolExecutor(self.concurrency)
+
+        def answer(index: int) -> Completion:
+            completion = self._complete(chats[index // count], sampling, index, steering)
+            done(1)
+            return completion
+
         try:
-            done = list(
-                pool.map(
-                    lambda index: self._complete(chats[index // count], sampling, index, steering),
-                    range(len(chats) * count),
-                )
-            )
+            answers = list(pool.map(answer, range(len(chats) * count)))
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        return [done[start : start + count] for start in range(0, len(done), count)]
+        return [answers[start : start + count] for start in range(0, len(answers), count)]
 
     def close(self) -> None:
         self.client.close()
@@ -120,32 +118,25 @@ class OpenAIEngine:
         with self._reading(self.client.models.with_raw_response.list, "model's name, so name one") as reply:
             return reply["data"][0]["id"]
 
-    def _send(self, limit: int, **arguments: Any) -> Any:
-        """Older servers know only `max_tokens`, and may ignore the newer name, so that one waits to be asked for."""
+    def _send(self, limit: int, extra_body: dict[str, Any], **arguments: Any) -> Any:
+        """Older servers may ignore the newer name of `max_tokens`, and some refuse the names of sampling settings."""
         create: Any = self.client.chat.completions.with_raw_response.create
-        name = self._limit_name
-        try:
-            return create(**arguments, **{name: limit})
-        except openai.BadRequestError as error:
-            if name != "max_tokens" or "max_completion_tokens" not in str(error):
-                raise
-        reply = create(**arguments, max_completion_tokens=limit)
-        self._limit_name = "max_completion_tokens"
-        return reply
-
-    def _send_plain(self, extra_body: dict[str, Any], **arguments: Any) -> Any:
-        """A server that has no such sampling settings may refuse their names."""
-        plain = self._plain_sampling
-        try:
-            return self._send(extra_body=plain | extra_body, **arguments)
-        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            if not any(name in str(error) for name in plain):
-                raise
-        self._plain_sampling = {}
-        return self._send(extra_body=extra_body, **arguments)
+        name, plain = self._limit_name, self._plain_sampling
+        while True:
+            try:
+                reply = create(**arguments, **{name: limit}, extra_body=plain | extra_body)
+                self._limit_name, self._plain_sampling = name, plain
+                return reply
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                if name == "max_tokens" and "max_completion_tokens" in str(error):
+                    name = "max_completion_tokens"
+                elif any(setting in str(error) for setting in plain):
+                    plain = {}
+                else:
+                    raise
 
     def _create(self, schema: dict[str, Any] | None, **arguments: Any) -> Any:
-        create = functools.partial(self._send_plain, **arguments)
+        create = functools.partial(self._send, **arguments)
         if schema is None or not self._takes_schemas:
             return create()
         try:

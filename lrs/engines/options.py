@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lrs.engines.protocol import TIMEOUT, Engine
 from lrs.errors import LRSError
 
 if TYPE_CHECKING:
     from lrs.core.bundle import Bundle
-    from lrs.engines.protocol import Engine
-
-CONCURRENT_REQUESTS = 64
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class EngineOptions:
     """sequences at a time, or requests at a time for a server"""
     served_model: str | None = None
     """the model's name on the server, if it differs"""
-    timeout: float = 3600
+    timeout: float = TIMEOUT
     """seconds to wait for a server's reply before trying again"""
     vllm_args: str = "{}"
     """JSON object of further arguments for vllm.LLM"""
@@ -44,11 +42,8 @@ class EngineOptions:
     def kind(self) -> str:
         return "server" if self.engine.startswith(("http://", "https://")) else self.engine
 
-    def for_steering(self) -> EngineOptions:
-        """A server cannot load a bundle that is still being made, so that work falls to Transformers."""
-        return replace(self, engine="hf", served_model=None, batch_size=None) if self.kind == "server" else self
-
-    def open(self, model: str, bundle: Bundle | None = None) -> Engine:
+    def open(self, model: str, bundle: Bundle | None = None, *others: Bundle) -> Engine:
+        """vLLM must know at its start of any `others` that it will steer with."""
         if self.kind == "server":
             from lrs.engines.openai import OpenAIEngine
 
@@ -60,7 +55,7 @@ class EngineOptions:
                 arguments = dict(json.loads(self.vllm_args))
             except (ValueError, TypeError):
                 raise LRSError(f"vllm_args must be a JSON object; got {self.vllm_args!r:.60}") from None
-            return VLLMEngine(model, bundle, **{"dtype": self.dtype} | arguments)
+            return VLLMEngine(model, bundle, *others, **{"dtype": self.dtype} | arguments)
         from lrs.engines.hf.engine import HFEngine
         from lrs.engines.hf.loading import load_model, load_tokenizer
 

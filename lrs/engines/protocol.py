@@ -8,14 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
+from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
 from lrs.core.trace import Scorer
 from lrs.errors import LRSError
+from lrs.progress import Progress, unwatched
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from lrs.core.prompt import Chat
+CONCURRENT_REQUESTS, TIMEOUT = 64, 3600
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Sampling:
 
 @dataclass
 class Completion:
+    """The record of one attempt, from any engine."""
+
     text: str
     """`<think>reasoning</think>final` if there is a reasoning, whatever the model's own marks"""
     truncated: bool
@@ -62,6 +66,14 @@ class Completion:
     """top probability at each generated token"""
     states: Tensor | None = None
     """hidden states of the generated tokens but the last, from an engine that records them"""
+
+    @property
+    def reward(self) -> list[float]:
+        return self.steering.get("reward", [])
+
+    @property
+    def in_scope(self) -> bool:
+        return bool(self.steering.get("in_scope"))
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,7 @@ class Recording:
 
 class Engine(Protocol):
     def generate(
-        self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
+        self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None, done: Progress = unwatched
     ) -> list[list[Completion]]:
         """`sampling.samples` completions of each chat. Without `steering`, the text is stock."""
         ...

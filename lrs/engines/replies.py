@@ -1,7 +1,5 @@
 """A reply between the model's own tokens and the one form that lrs reads: `<think>reasoning</think>final`."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,32 +1,32 @@
 """Running many dialogues with one model: batched on a local engine, concurrent on a server, and resumable.
 
 A dialogue is a generator that yields an `Ask` and is sent its completions, so a strategy reads as the
-story of one problem.
+story of one problem. A rerun plays each dialogue again, on the answers that were kept.
 """
 
-from __future__ import annotations
-
+import itertools
 import os
-from collections import defaultdict
+import threading
+from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from tqdm import tqdm
-
+from lrs import progress
 from lrs.about import SHIPPED_BUNDLE
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
 from lrs.core.prompt import Chat, PromptStyle
 from lrs.core.settings import Settings
-from lrs.engines.lazy import LazyEngine
-from lrs.engines.options import CONCURRENT_REQUESTS, EngineOptions
-from lrs.engines.protocol import Completion, Sampling
-from lrs.engines.resumable import behaviour
+from lrs.engines.options import EngineOptions
+from lrs.engines.protocol import CONCURRENT_REQUESTS, Completion, Sampling
+from lrs.engines.resumable import ResumableEngine
+from lrs.engines.session import Model, Session
 from lrs.errors import LRSError
-from lrs.files import Journal, digest
+from lrs.files import digest
 from lrs.locks import locked
 
 RETRY_TEMPERATURE = 0.7
@@ -42,21 +42,20 @@ class Ask(NamedTuple):
     """a bare question, for the scope gate to judge. Other prompts are ours, and measured as they are"""
 
 
-Record = dict[str, Any]
-Dialogue = Generator[Ask, list[Completion], Record]
+type Dialogue[Outcome] = Generator[Ask, list[Completion], Outcome]
 
 
-class Respondent:
+class Respondent(AbstractContextManager["Respondent"]):
     """A model and how to reach it. The engine opens on first use and stays open until `close`.
 
-    With neither a bundle nor a model, a local engine runs the shipped bundle's. With `out`, finished
-    problems are kept in that folder. Further keywords are those of `EngineOptions`.
+    With neither a bundle nor a model, a local engine runs the shipped bundle's. With `out`, answers are
+    kept in that folder. Further keywords are `tokenizer` and those of `EngineOptions`.
     """
 
     def __init__(
         self,
         bundle: Bundle | str | os.PathLike[str] | None = None,
-        model: str | None = None,
+        model: Model | Session | None = None,
         *,
         steer: bool = False,
         scope: str | None = None,
@@ -66,39 +65,38 @@ class Respondent:
         out: str | os.PathLike[str] | None = None,
         **engine: Any,
     ) -> None:
-        self.options, self.sampling = EngineOptions(**engine), Sampling(max_tokens, seed=seed)
-        if bundle is None and model is None and self.options.kind != "server":
+        if bundle is None and model is None and EngineOptions(engine.get("engine", "hf")).kind != "server":
             bundle = SHIPPED_BUNDLE
-        self.bundle = None if bundle is None else load(bundle)
+        self.bundle = None if bundle is None else load(bundle).with_settings(**{"scope": scope} if scope else {})
         if steer and self.bundle is None:
-            raise LRSError("steering needs a bundle: pass --bundle")
-        if self.bundle and scope:
-            self.bundle = self.bundle.with_settings(scope=scope)
-        self.model = model or (self.bundle.model.id if self.bundle else "")
+            raise LRSError("steering needs a bundle: pass `bundle`")
+        model = model or (self.bundle.model.id if self.bundle else "")
+        self.session = model if isinstance(model, Session) else Session(model, **engine)
         self.prompt = prompt or (self.bundle.prompt if self.bundle else PromptStyle())
-        self.steer, self.out = steer, None if out is None else Path(out)
-        self._engine = LazyEngine(self.options, self.model, self.bundle)
-
-    def __enter__(self) -> Self:
-        return self
+        self.steer, self.out, self.sampling = steer, Path(out) if out else None, Sampling(max_tokens, seed=seed)
 
     def __exit__(self, *error: object) -> None:
         self.close()
 
     def close(self) -> None:
-        self._engine.close()
+        self.session.close()
 
     @property
     def mode(self) -> str:
         return "steer" if self.steer else "score"
 
-    def identity(self) -> Record:
+    @property
+    def model_files(self) -> str | None:
+        """The model's identity by content, which a server does not tell."""
+        return None if self.session.options.kind == "server" else self.session.files
+
+    def identity(self) -> dict[str, Any]:
         """What the signals depend on."""
         steering = asdict(self._settings(0, False)) if self.steer else {}
         return {
-            "model": self.options.served_model or self.model,
+            "model": self.session.options.served_model or self.session.name,
             "bundle": self.bundle and self.bundle.network.digest(),
-            "steering": {name: value for name, value in steering.items() if name != "scope"} if self.steer else None,
+            "steering": {name: value for name, value in steering.items() if name != "scope"} or None,
             "prompt": asdict(self.prompt),
         }
 
@@ -107,88 +105,62 @@ class Respondent:
         changes = {"mode": self.mode, "stop_below": stop_below}
         return self.bundle.settings_for(changes if is_plain else changes | {"scope": "all"})
 
-    def run[Item](
-        self, name: str, job: Any, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]
-    ) -> list[Record]:
-        """Each item's record. `job` and the items are JSON, and hold all else that the records depend on."""
-        with locked(self.out):
-            return self._resume(
-                name, Journal(self.out and self.out / f"{name}-{self._key(job)}.jsonl"), items, dialogue
-            )
+    def run[Item, Outcome](
+        self, name: str, items: Sequence[Item], dialogue: Callable[[Item], Dialogue[Outcome]], most_answers: int
+    ) -> list[Outcome]:
+        """Each item's outcome. The items are JSON, and a dialogue asks for at most `most_answers`."""
+        keys, options, stop = [digest(item) for item in items], self.session.options, threading.Event()
+        distinct, outcomes = dict(zip(keys, items, strict=True)), dict[str, Outcome]()
+        with locked(self.out), progress.bar(name, len(distinct) * most_answers) as bar:
+            engine = ResumableEngine(self.session, self.out, self.bundle)
 
-    @property
-    def model_files(self) -> str | None:
-        """The model's identity by content, which a server does not tell."""
-        return None if self.options.kind == "server" else self._engine.model_files
+            def converse(group: Sequence[str]) -> None:
+                dialogues = {key: dialogue(distinct[key]) for key in group}
+                for key, outcome, answers in self._converse(engine, dialogues, bar.update, stop):
+                    outcomes[key] = outcome
+                    bar.total -= most_answers - answers
 
-    def _key(self, job: Any) -> str:
-        scoring = self.bundle and behaviour(self.bundle, replace(self.bundle.settings, mode=self.mode))
-        who = self.identity() | ({"model": self.model_files} if self.model_files else {})
-        engine = [self.options.engine, self.options.dtype, self.options.vllm_args]
-        return digest([job, who, scoring, engine, asdict(self.sampling)])
-
-    def _resume[Item](
-        self, name: str, journal: Journal, items: Sequence[Item], dialogue: Callable[[Item], Dialogue]
-    ) -> list[Record]:
-        keys = [digest(item) for item in items]
-        missing = [(key, item) for key, item in dict(zip(keys, items, strict=True)).items() if key not in journal]
-        if missing:
-            self._engine.open()
-        is_server = self.options.kind == "server"
-        size = 1 if is_server else DIALOGUES_AT_ONCE
-        groups = [missing[start : start + size] for start in range(0, len(missing), size)]
-        with tqdm(desc=name, total=len(missing), unit="problem", leave=False, mininterval=1) as bar:
-
-            def converse(group: list[tuple[str, Item]]) -> None:
-                for key, record in self._converse({key: dialogue(item) for key, item in group}):
-                    journal.add(key, record)
-                    bar.update()
-
-            if is_server:
-                _concurrently(converse, groups, self.options.batch_size or CONCURRENT_REQUESTS)
+            if options.kind == "server":
+                _concurrently(converse, [[key] for key in distinct], options.batch_size or CONCURRENT_REQUESTS, stop)
             else:
-                for group in groups:
+                for group in itertools.batched(distinct, DIALOGUES_AT_ONCE):
                     converse(group)
-        return [journal[key] for key in keys]
+        return [outcomes[key] for key in keys]
 
-    def _converse(self, dialogues: dict[str, Dialogue]) -> Generator[tuple[str, Record]]:
+    def _converse(
+        self, engine: ResumableEngine, dialogues: dict[str, Any], done: progress.Progress, stop: threading.Event
+    ) -> Generator[tuple[str, Any, int]]:
         """Advance the dialogues in step, with one engine call for the asks that are alike."""
         replies: dict[str, Any] = dict.fromkeys(dialogues)
-        turn = 0
-        while replies:
+        calls, answers = itertools.count(1), Counter[str]()
+        while replies and not stop.is_set():
             alike: dict[tuple[Any, ...], dict[str, Chat]] = defaultdict(dict)
             for key, completions in replies.items():
                 try:
                     ask = dialogues[key].send(completions)
                     alike[ask[1:]][key] = ask.chat
                 except StopIteration as end:
-                    yield key, end.value
+                    yield key, end.value, answers[key]
             replies = {}
             for (temperature, samples, stop_below, is_plain), chats in alike.items():
-                turn += 1
-                seed = self.sampling.seed_for(f"{next(iter(chats))} {turn}")
-                sampling = replace(self.sampling, temperature=temperature, samples=samples, seed=seed)
+                sampling = replace(self.sampling, temperature=temperature, samples=samples)
                 settings = self._settings(stop_below, is_plain) if self.bundle else None
-                replies |= zip(chats, self._generate(list(chats.values()), sampling, settings), strict=True)
-
-    def _generate(self, chats: list[Chat], sampling: Sampling, settings: Settings | None) -> list[list[Completion]]:
-        if (engine := self._engine.current) is None:
-            raise LRSError("the engine was closed")
-        groups = engine.generate(chats, sampling, settings)
-        result = groups[0][0].steering
-        if self.bundle and result.get("reward") and abs(self.bundle.scorer(result["reward"]) - result["score"]) > 1e-6:
-            raise LRSError(f"the server's default bundle is not {self.bundle.name!r}: pass that one as --bundle")
-        return groups
+                how = digest([asdict(sampling), settings and asdict(settings)])
+                names = {key: digest([key, answers[key], vars(chat), how]) for key, chat in chats.items()}
+                seeded = replace(sampling, seed=sampling.seed_for(f"{next(iter(chats))} {next(calls)}"))
+                found = engine.each({names[key]: chat for key, chat in chats.items()}, seeded, settings, done)
+                replies |= {key: found[name] for key, name in names.items()}
+                answers.update(dict.fromkeys(chats, samples))
 
 
-def _concurrently(work: Callable[[Any], None], jobs: Sequence[Any], threads: int) -> None:
-    """After a failure, the jobs under way finish and are kept, and no more begin."""
+def _concurrently(work: Callable[[Any], None], jobs: Sequence[Any], threads: int, stop: threading.Event) -> None:
+    """After a failure, the requests under way finish and are kept, and no more begin."""
     pool = ThreadPoolExecutor(threads)
     try:
         for future in as_completed([pool.submit(work, job) for job in jobs]):
             future.result()
-    except Exception:
-        pool.shutdown(cancel_futures=True)
+    except BaseException as error:
+        stop.set()
+        pool.shutdown(wait=isinstance(error, Exception), cancel_futures=True)
         raise
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    pool.shutdown()

@@ -1,10 +1,10 @@
 """The ways of answering that an evaluation compares, and running one of them."""
 
 import re
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from lrs.core.bundle import Bundle
 from lrs.core.prompt import PromptStyle
-from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Completion, Sampling
 from lrs.engines.resumable import ResumableEngine
+from lrs.engines.session import Session
 from lrs.errors import LRSError
-from lrs.evaluation.verdict import Tried
-from lrs.tasks.grading import Grade, Grader
+from lrs.progress import Progress
+from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
 
 STEP_BY_STEP = "Think step by step, and end with the final answer."
@@ -46,7 +46,7 @@ def scrambled(bundle: Bundle, seed: int) -> Bundle:
 def standard_arm(name: str, bundle: Bundle, seed: int, examples: Sequence[Problem] = ()) -> Arm:
     prompt = bundle.prompt
     if name == "few-shot" and not examples:
-        raise LRSError("the few-shot arm needs --examples FILE, with a solution column")
+        raise LRSError("the few-shot arm needs `examples`, with a solution column")
     arms = {
         "base": lambda: Arm(prompt),
         "steered": lambda: Arm(prompt, bundle),
@@ -67,44 +67,42 @@ def is_looping(completion: Completion) -> bool:
     return completion.truncated and bool(text) and text.count(text[-LOOP_LETTERS:]) > 2
 
 
-@dataclass
 class Answers:
     """One arm's answers: a row per problem, a column per sample."""
 
-    completions: list[list[Completion]]
-    grades: list[list[Grade]]
+    def __init__(self, completions: list[list[Completion]], outcomes: NDArray[np.str_]) -> None:
+        self.completions, self.outcomes = completions, outcomes
+        self.right, self.truncated = outcomes == "correct", outcomes == "truncated"
+        self.in_scope, self.loops = self.each(lambda answer: answer.in_scope), int(self.each(is_looping).sum())
 
-    def where(self, outcome: str) -> NDArray[np.bool_]:
-        return np.array([[grade.outcome == outcome for grade in row] for row in self.grades])
+    def __add__(self, more: Answers) -> Answers:
+        return Answers(self.completions + more.completions, np.concatenate([self.outcomes, more.outcomes]))
 
-    def tried(self) -> Tried:
-        looped = [list(map(is_looping, row)) for row in self.completions]
-        in_scope = [[bool(completion.steering.get("in_scope")) for completion in row] for row in self.completions]
-        return Tried(self.where("correct"), self.where("truncated"), np.array(looped), np.array(in_scope))
+    def each(self, measure: Callable[[Completion], Any]) -> NDArray[Any]:
+        return np.array([list(map(measure, row)) for row in self.completions])
 
 
 @dataclass(frozen=True)
 class Runner:
     """Runs every arm on the same batches with the same seeds."""
 
-    model: str
-    engine: EngineOptions
+    session: Session
     sampling: Sampling
     grader: Grader
     folder: Path | None = None
     """keeps the answers, so that a rerun resumes"""
 
-    def answer(self, name: str, arm: Arm, requests: Sequence[str]) -> list[list[Completion]]:
-        if arm.bundle and self.engine.kind == "server":
-            raise LRSError("each arm needs its own bundle, which a server cannot load: use --engine hf or vllm")
+    def answer(self, arm: Arm, requests: Sequence[str], done: Progress) -> list[list[Completion]]:
+        if arm.bundle and self.session.options.kind == "server":
+            raise LRSError("each arm needs its own bundle, which a server cannot load: set `engine` to hf or vllm")
         chats = [arm.prompt.chat(request, arm.examples) for request in requests]
-        with closing(ResumableEngine(self.engine, self.model, arm.bundle, self.folder, name)) as engine:
-            return engine.generate(chats, self.sampling, arm.bundle.settings if arm.bundle else None)
+        engine = ResumableEngine(self.session, self.folder, arm.bundle)
+        return engine.generate(chats, self.sampling, arm.bundle.settings if arm.bundle else None, done)
 
-    def run(self, name: str, arm: Arm, problems: Sequence[Problem]) -> Answers:
-        completions = self.answer(name, arm, [problem.text for problem in problems])
-        grades = [
-            [self.grader(completion.text, problem.answer, completion.truncated) for completion in row]
+    def run(self, arm: Arm, problems: Sequence[Problem], done: Progress) -> Answers:
+        completions = self.answer(arm, [problem.text for problem in problems], done)
+        outcomes = [
+            [self.grader(completion.text, problem.answer, completion.truncated).outcome for completion in row]
             for problem, row in zip(problems, completions, strict=True)
         ]
-        return Answers(completions, grades)
+        return Answers(completions, np.array(outcomes))

@@ -1,13 +1,12 @@
 """Whether validation shows that a bundle helps, which decides whether it steers by default."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from scipy.stats import norm
 
 from lrs.core.bundle import GAIN, HARM, NO_GAIN
+from lrs.evaluation.arms import Answers
 from lrs.reports.statistics import Paired, paired
 
 SIGNIFICANCE, POWER = 0.05, 0.8
@@ -15,16 +14,7 @@ SMALLEST_GAIN = 0.03
 """worth asking for more problems to find"""
 
 
-class Tried(NamedTuple):
-    """One arm's answers: a row per problem, a column per sample."""
-
-    right: NDArray[np.bool_]
-    truncated: NDArray[np.bool_]
-    looped: NDArray[np.bool_]
-    in_scope: NDArray[np.bool_]
-
-
-def where_both_finished(base: Tried, other: Tried) -> dict[str, Any] | None:
+def where_both_finished(base: Answers, other: Answers) -> dict[str, Any] | None:
     finished = ~(base.truncated | other.truncated).any(axis=1)
     if not finished.any():
         return None
@@ -39,10 +29,10 @@ def problems_needed(result: Paired, problems: int, bar: float) -> int:
     return max(math.ceil((spread / gain) ** 2), problems + 1)
 
 
-def judge(base: Tried, steered: Tried, candidates: int) -> dict[str, Any]:
+def judge(base: Answers, steered: Answers, candidates: int) -> dict[str, Any]:
     """The winner of several candidates must clear a bar that many times higher. Harm gets no such allowance."""
     result, bar, count = paired(base.right, steered.right), SIGNIFICANCE / candidates, len(base.right)
-    finished, loops = where_both_finished(base, steered), (int(base.looped.sum()), int(steered.looped.sum()))
+    finished, loops = where_both_finished(base, steered), (base.loops, steered.loops)
     found: dict[str, Any] = {"verdict": NO_GAIN}
     if result.gain < 0 and result.p < SIGNIFICANCE:
         found["verdict"] = HARM
@@ -54,7 +44,7 @@ def judge(base: Tried, steered: Tried, candidates: int) -> dict[str, Any]:
         else:
             found["reason"] = (
                 f"{base.truncated.sum()} base answers were cut off, and no gain is shown where both finished; "
-                "raise --max-tokens"
+                "allow more tokens"
             )
     elif steered.in_scope.mean() < 0.5:
         found["reason"] = f"the scope gate let in only {steered.in_scope.mean():.0%} of them; try lrs tune --new-scope"

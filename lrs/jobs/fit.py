@@ -1,121 +1,126 @@
-"""`lrs fit`: collect, train and tune, on one layer or the best of several."""
+"""`lrs.fit`, and its first two parts as jobs of their own: collecting traces, and training on them."""
 
-import random
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
+import torch
+
+from lrs import progress
 from lrs.core.bundle import Bundle
-from lrs.engines.respondent import Respondent
+from lrs.core.prompt import PromptStyle
+from lrs.engines.protocol import Sampling
+from lrs.engines.session import Model, Session
 from lrs.errors import LRSError
 from lrs.evaluation.arms import Runner
-from lrs.jobs.tuning.halving import tune
-from lrs.jobs.tuning.thresholds import choose_thresholds
-from lrs.tasks.problems import Problem
+from lrs.jobs.inputs import Folder, columns, path_of, popped
+from lrs.jobs.sample import check_sample
+from lrs.jobs.tuning.tune import Trial, best_of, merit, trial_on
+from lrs.tasks.formats import Source
+from lrs.tasks.grading import Grader, GraderLike
+from lrs.tasks.problems import read_problems
+from lrs.tasks.responses import read_traces
 from lrs.training import manifest, ranks
 from lrs.training.collect import Collection, summary
-from lrs.training.corpus import Corpus, choose_validation
-from lrs.training.destination import check_same_job
-from lrs.training.options import VotingOptions
-from lrs.training.scope.gate import with_scope_gate
+from lrs.training.destination import check_same_job, saved
+from lrs.training.options import CollectOptions, TrainOptions, VotingOptions
 from lrs.training.store import TraceStore
 from lrs.training.train import Training
 
 
-class Trial(NamedTuple):
-    bundle: Bundle
-    runner: Runner
-    validation: Sequence[Problem]
-    in_scope: Sequence[str]
-    """every problem that is known, for a bundle that still needs its scope gate"""
+def _session(model: Model, options: dict[str, Any]) -> Session:
+    return Session(model, **options | {"device": ranks.device(options.get("device"))})
 
 
-def validation_of(bundle: Bundle, store: TraceStore, runner: Runner) -> Trial:
-    """The problems that were held out when the bundle was trained on this store."""
-    store.require_complete()
-    made, here = bundle.training, store.settings | summary(store)
-    is_own = "seed" in made and "validation_share" in made and "problems" in made.get("traces", ())
-    if store.settings["sampling"] is None or not is_own:
-        raise LRSError(f"{store.folder} does not hold this bundle's problems with their answers: pass --problems")
-    if change := next(manifest.differences(made["traces"], here), None):
-        raise LRSError(f"this bundle was not trained on {store.folder} ({change}): pass its own store, or --problems")
-    corpus = Corpus([store], choose_validation(store, made["validation_share"], made["seed"]))
-    problems = [Problem(trace.problem, trace.answer) for trace in corpus.traces(validation=True)]
-    runner = replace(runner, engine=runner.engine.for_steering(), folder=store.folder / "answers")
-    return Trial(bundle, runner, problems, [trace.problem for trace in store.traces()])
+def _collection(model: Model, grader: GraderLike = "auto", **options: Any) -> Collection:
+    named, problems, labelled = columns(options), options.pop("problems", None), options.pop("labelled", None)
+    if (problems is None) == (labelled is None):
+        raise LRSError("give either `problems` or `labelled`")
+    judge = Grader(grader)
+    parts: list[Any] = [kind(**popped(options, kind)) for kind in (CollectOptions, Sampling, PromptStyle)]
+    items = read_problems(problems, **named) if labelled is None else read_traces(labelled, judge, **named)
+    return Collection(_session(model, options), items, judge, *parts)
 
 
-def _merit(bundle: Bundle) -> tuple[bool, float, float]:
-    return bundle.settings.mode == "steer", bundle.steering.get("gain", 0), bundle.validation.get("auroc") or 0
+def collect(out: Path, **options: Any) -> dict[str, int]:
+    with (collection := _collection(**options)).session:
+        return summary(collection.run(out))
 
 
-def tune_on(trials: Sequence[Trial], voting: VotingOptions) -> Bundle:
-    """Tune each bundle's steering, behind its scope gate. The best then gets its voting thresholds."""
-    tuned = []
-    for bundle, runner, problems, in_scope in trials:
-        if bundle.scope_gate is None:
-            bundle = with_scope_gate(bundle, in_scope, runner.model, runner.engine, runner.sampling.seed, runner.folder)
-        result = tune(bundle, runner, problems, len(trials))
-        is_guess = "grader" not in bundle.training and runner.grader.name == "auto"
-        if is_guess and bundle.steering.get("base_accuracy") and not result.steering["base_accuracy"]:
-            raise LRSError("no answer was right, and this bundle does not say how it was graded: name its --grader")
-        tuned.append((result, runner, problems))
-    best, runner, problems = max(tuned, key=lambda trial: _merit(trial[0]))
-    sampling, distinct, thresholds = runner.sampling, list(dict.fromkeys(problems)), {}
-    random.Random(sampling.seed).shuffle(distinct)
-    options = {"max_tokens": sampling.max_tokens, "seed": sampling.seed, "out": runner.folder, **asdict(runner.engine)}
-    for mode in voting.modes:
-        with Respondent(best, runner.model, steer=mode == "steer", **options) as respondent:
-            thresholds[mode] = choose_thresholds(respondent, distinct[: voting.voting_problems], runner.grader)
-    return replace(best, voting=best.voting | thresholds, training=best.training | {"grader": runner.grader.identity})
+def train(
+    traces: Path, out: Path, model: str | None = None, grader: str | None = None, regrade: bool = True, **options: Any
+) -> Bundle:
+    recipe, sampling = TrainOptions(**popped(options, TrainOptions)), Sampling(**popped(options, Sampling))
+    store, judge = TraceStore(traces), Grader(grader) if grader else None
+    with _session(model or store.model.id, options) as session, ranks.locked(out):
+        training = Training(session, recipe, sampling.seed, judge, regrade)
+        check_same_job(out, training.inputs(store.settings), store.settings, [store.layer])
+        with progress.stages(training.stage_count(store.has_answers)):
+            return saved(training.run(store), out)
 
 
 def fit(
-    collection: Collection,
-    training: Training,
-    traces: Path,
-    out: Path,
-    voting: VotingOptions,
+    model: Model,
+    problems: Source | None = None,
+    *,
+    out: Folder | None = None,
+    traces: Folder | None = None,
     layers: Sequence[int] = (),
+    sample_size: int = 32,
+    labelled: Source | None = None,
+    grader: GraderLike = "auto",
+    **options: Any,
 ) -> Bundle:
-    """With several `layers`, each gets a store of its own under `traces`, and the best on validation wins.
+    """Collect traces, train a bundle and tune it. With `out`, the bundle is saved there, and a rerun resumes.
 
-    The bundle is meant for `out`, which must not hold one that was made in another way.
+    Further keywords are `tokenizer` and the other flags of `lrs fit`, such as `solutions`, `max_tokens` and `engine`.
     """
-    if layers and collection.options.layer is not None:
-        raise LRSError("give either --layer or --layers")
-    if not layers and collection.options.layer is None and training.foreign:
-        collection = replace(collection, options=replace(collection.options, layer=training.foreign.layer))
-    jobs = {
-        traces / f"layer-{layer}": replace(collection, options=replace(collection.options, layer=layer))
-        for layer in layers
-    } or {traces: collection}
+    recipe, voting = popped(options, TrainOptions), VotingOptions(**popped(options, VotingOptions))
+    collection, folder = _collection(model, grader, problems=problems, labelled=labelled, **options), path_of(out)
+    with collection.session as session, ranks.locked(folder), torch.random.fork_rng([]), ExitStack() as held:
+        training = Training(session, TrainOptions(**recipe), collection.sampling.seed, collection.grader)
+        root = path_of(traces) or (folder and Path(f"{folder.resolve()}.traces"))
+        root = root or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="lrs-")))
+        jobs, settings = _by_layer(collection, training, root, layers), collection.settings()
+        if folder:
+            check_same_job(folder, training.inputs(settings), settings, [job.recording.layer for job in jobs.values()])
+        for place in (root, *jobs):
+            held.enter_context(ranks.locked(place))
+
+        has_answers, is_begun = not collection.is_import, any((place / manifest.MANIFEST).exists() for place in jobs)
+        looks_first = sample_size > 0 and has_answers and not is_begun and progress.is_first_process()
+        last_stages = 2 * len(jobs) + len(voting.modes) if has_answers else 1
+        with progress.stages(looks_first + len(jobs) * (1 + training.stage_count(has_answers)) + last_stages):
+            if looks_first:
+                check_sample(collection, sample_size)
+            stores = [job.run(place) for place, job in jobs.items()]
+            best = _finished([(store, training.run(store)) for store in stores], collection, voting)
+        tried = {"layers_tried": list(dict.fromkeys(layers))} if layers else {}
+        return saved(replace(best, training=best.training | tried), folder)
+
+
+def _by_layer(collection: Collection, training: Training, root: Path, layers: Sequence[int]) -> dict[Path, Collection]:
+    """With several layers, each gets a store of its own."""
+    own = collection.options.layer
+    if layers and own is not None:
+        raise LRSError("give either `layer` or `layers`")
+    own = training.foreign.layer if own is None and training.foreign else own
+    places: dict[Path, int | None] = {root / f"layer-{layer}": layer for layer in layers} or {root: own}
+    jobs = {at: replace(collection, options=replace(collection.options, layer=layer)) for at, layer in places.items()}
     for job in jobs.values():
-        training.check(job.info, job.recording.layer)
-    settings = collection.settings()
-    check_same_job(out, training.inputs(settings), settings, [job.recording.layer for job in jobs.values()])
-    with ExitStack() as locks:
-        for folder in (traces, *jobs):
-            locks.enter_context(ranks.locked(folder))
-        trained = []
-        for folder, job in jobs.items():
-            store = job.run(folder)
-            job.release()
-            trained.append((training.run(store), store))
-        best = _finished(trained, collection, voting)
-    return replace(best, training=best.training | {"layers_tried": list(dict.fromkeys(layers))}) if layers else best
+        training.check(job.session.info, job.recording.layer)
+    return jobs
 
 
-def _finished(trained: Sequence[tuple[Bundle, TraceStore]], collection: Collection, voting: VotingOptions) -> Bundle:
-    best, store = max(trained, key=lambda pair: _merit(pair[0]))
-    if ranks.rank() > 0:
+def _finished(trained: Sequence[tuple[TraceStore, Bundle]], collection: Collection, voting: VotingOptions) -> Bundle:
+    store, best = max(trained, key=lambda pair: merit(pair[1]))
+    sampling = replace(collection.sampling, samples=1)
+    runner = Runner(collection.session, sampling, collection.grader, store.folder / "answers")
+    if not progress.is_first_process():
         return best
-    runner = Runner(collection.model, collection.engine, replace(collection.sampling, samples=1), collection.grade)
-    if collection.is_import:  # imported traces have no gold answers to tune on
-        in_scope = [trace.problem for trace in store.traces()]
-        return with_scope_gate(
-            best, in_scope, runner.model, runner.engine, runner.sampling.seed, store.folder / "answers"
-        )
-    return tune_on([validation_of(bundle, store, runner) for bundle, store in trained], voting)
+    if collection.is_import:  # no gold answers to tune on
+        return Trial(best, runner, [], [trace.problem for trace in store.traces()]).gated()
+    return best_of([trial_on(*pair, runner) for pair in trained], voting)

@@ -1,93 +1,33 @@
-"""`lrs solve`: an answer with a calibrated confidence and its cost, by either strategy."""
+"""`lrs.solve`, and the other jobs that put questions to a `Respondent`."""
 
-import os
-import warnings
-from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict, replace
+from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from lrs.core.prompt import PromptStyle
-from lrs.engines.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
-from lrs.errors import LRSError, LRSWarning
-from lrs.jobs.tuning.thresholds import stored_policy
-from lrs.metacognition.diagnosis import read_diagnosis
-from lrs.metacognition.harness import ATTEMPTS, harness
-from lrs.metacognition.rule import Rule
-from lrs.tasks.graders import voter_for
-from lrs.tasks.grading import Grader
-from lrs.voting.tally import UNWEIGHTED, Ballot, Policy, Tally
+from lrs.engines.respondent import Respondent
+from lrs.errors import LRSError
+from lrs.files import write_json_lines
+from lrs.jobs.inputs import Folder, columns, popped
+from lrs.locks import locked
+from lrs.metacognition import RULE_SIGNALS
+from lrs.metacognition.battery import files, items, probes, tracks
+from lrs.metacognition.diagnosis import diagnosis_of, read_diagnosis
+from lrs.metacognition.harness import ATTEMPTS, by_harness
+from lrs.metacognition.report import diagnosis_page
+from lrs.tasks.graders import grader_for, voter_for
+from lrs.tasks.grading import Grader, GraderLike
+from lrs.tasks.problems import Problem, read_problems, unseen
+from lrs.voting.compare import compare_votes
+from lrs.voting.live import by_vote, stored_policy
+from lrs.voting.pool import SIGNALS, Outcomes, Pool
+from lrs.voting.report import comparison_page
 
 MAX_ATTEMPTS = 64
-
-
-@dataclass(frozen=True)
-class Solution:
-    question: str
-    answer: str | None
-    """None for an abstention"""
-    text: str | None
-    """the best attempt, whole, even in an abstention"""
-    confidence: float | None
-    """the chance that the best attempt is right; None where no signal could be read"""
-    tokens: int
-    """all that were generated, dropped attempts and judge calls included"""
-    attempts: int
-    unparsed: int
-    """replies that were cut off at the token limit or could not be read"""
-    dropped: int = 0
-    """attempts ended early as hopeless"""
-    in_scope: bool = True
-    """False if the question is unlike the bundle's problems: the vote then had no reward, and has no confidence"""
-
-
-def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) -> Dialogue:
-    """The first attempt is greedy and runs to its end, so that there is nearly always an answer."""
-    ask, tally, in_scope = Ask(style.chat(question), is_plain=True), Tally(), True
-    texts: list[str] = []
-    while not tally.is_settled(policy):
-        (attempt,) = yield ask
-        if not texts:
-            if not (in_scope := attempt.steering["in_scope"]):
-                policy = replace(UNWEIGHTED, attempts=policy.attempts)
-            # The first verdict stands for all attempts.
-            ask = Ask(ask.chat, RETRY_TEMPERATURE, stop_below=policy.stop_below, is_plain=not in_scope)
-        answer = None if attempt.truncated else grader.stated_answer(attempt.text, question)
-        weight = policy.weight(attempt.steering["reward"], len(texts))
-        tally.add(Ballot(answer, weight, attempt.tokens, len(texts), attempt.steering.get("dropped", False)))
-        texts.append(attempt.text)
-    winner = tally.winner()
-    return {
-        "answer": winner and winner.answer,
-        "text": winner and texts[winner.attempt],
-        "confidence": policy.confidence(tally) if winner and in_scope else None,
-        "tokens": tally.tokens,
-        "attempts": len(texts),
-        "unparsed": sum(ballot.answer is None for ballot in tally.ballots) - tally.dropped,
-        "dropped": tally.dropped,
-        "in_scope": in_scope,
-    }
-
-
-def by_vote(questions: Sequence[str], asked: Respondent, grader: Grader, attempts: int | None) -> list[Solution]:
-    policy = stored_policy(asked)
-    policy = replace(policy, attempts=attempts or policy.attempts)
-    job = [asdict(policy), grader.identity]
-    records = asked.run("latent", job, questions, lambda text: latent(text, asked.prompt, policy, grader))
-    if outside := sum(not record["in_scope"] for record in records):
-        warnings.warn(
-            f"{outside} of {len(records)} questions are out of the bundle's scope, so its reward cannot be used: "
-            "they got a plain majority vote, with no confidence",
-            LRSWarning,
-            stacklevel=3,
-        )
-    return [Solution(text, **record) for text, record in zip(questions, records, strict=True)]
-
-
-def by_harness(questions: Sequence[str], asked: Respondent, rule: Rule, attempts: int = ATTEMPTS) -> list[Solution]:
-    job = [asdict(rule), attempts]
-    records = asked.run("harness", job, questions, lambda text: harness(text, asked.prompt, rule, attempts))
-    return [Solution(text, **record) for text, record in zip(questions, records, strict=True)]
 
 
 def solve(
@@ -95,10 +35,10 @@ def solve(
     respondent: Respondent | None = None,
     *,
     strategy: str = "latent",
-    diagnosis: str | os.PathLike[str] | None = None,
+    diagnosis: Folder | None = None,
     attempts: int | None = None,
     abstain_below: float = 0.0,
-    grader: str | Grader | None = None,
+    grader: GraderLike | Grader | None = None,
 ) -> Any:
     """A `Solution` for one question, or a list for several.
 
@@ -120,6 +60,84 @@ def solve(
     return solutions[0] if isinstance(questions, str) else solutions
 
 
-def is_right(solution: Solution, gold: str, grader: Grader) -> bool:
-    """An abstention counts as wrong."""
-    return solution.answer is not None and grader(solution.text or "", gold).correct
+@contextmanager
+def _respondent(options: dict[str, Any]) -> Iterator[Respondent]:
+    style = popped(options, PromptStyle)
+    with Respondent(**options) as asked, locked(asked.out):
+        asked.prompt = replace(asked.prompt, **style)
+        yield asked
+
+
+def _fresh(problems: list[Problem], asked: Respondent, limit: int | None, anchors: Collection[int] = ()) -> Any:
+    seen = {*anchors, *(asked.bundle.seen_problems if asked.bundle else ())}
+    return unseen(problems, seen, limit, asked.sampling.seed)
+
+
+def solve_and_grade(
+    problems: str | list[Problem], limit: int | None = None, grader: str | None = None, **options: Any
+) -> dict[str, Any]:
+    """The solutions and their totals. Those of problems with a gold answer are graded."""
+    if limit is not None and limit < 1:
+        raise LRSError("limit must be at least 1")
+    posed = read_problems(problems, need_answers=False, **columns(options))[:limit]
+    how = popped(options, "strategy", "diagnosis", "attempts", "abstain_below")
+    with _respondent(options) as asked:
+        judge = grader_for(asked.bundle, grader) if any(problem.answer for problem in posed) else None
+        solutions = solve([problem.text for problem in posed], asked, grader=judge or grader, **how)
+        rows = [
+            asdict(found) | ({"correct": found.is_right(problem.answer, judge)} if judge and problem.answer else {})
+            for problem, found in zip(posed, solutions, strict=True)
+        ]
+        if asked.out:
+            write_json_lines(asked.out / "solutions.jsonl", rows)
+    totals: dict[str, Any] = {"n": len(rows), "abstained": sum(row["answer"] is None for row in rows)}
+    totals["unparsed"] = sum(row["unparsed"] for row in rows)
+    for name, key in (("tokens", "tokens"), ("attempts", "attempts"), ("accuracy", "correct")):
+        if values := [row[key] for row in rows if key in row]:
+            totals[name] = fmean(values)
+    return totals | {"solutions": rows}
+
+
+def compare_strategies(
+    problems: str, limit: int | None = None, diagnosis: str | None = None, grader: str | None = None, **options: Any
+) -> dict[str, Any]:
+    """With a diagnosis, the harness runs too."""
+    posed = read_problems(problems, **columns(options))
+    has_harness = options.pop("strategy", None) == "harness" or diagnosis
+    with _respondent(options) as asked:
+        rule, anchors = read_diagnosis(diagnosis, asked) if has_harness else (None, set())
+        (posed, left_out), judge = _fresh(posed, asked, limit, anchors), grader_for(asked.bundle, grader)
+        policies, others = {arm: stored_policy(asked, arm) for arm in SIGNALS}, {}
+        assert asked.bundle is not None
+        if rule:
+            solutions = by_harness([problem.text for problem in posed], asked, rule)
+            right = [solution.is_right(p.answer, judge) for solution, p in zip(solutions, posed, strict=True)]
+            others["harness"] = Outcomes(np.array(right), np.array([solution.tokens for solution in solutions]))
+        found = {"n": len(posed), "model": asked.session.name, "steered": asked.steer, "left_out": left_out}
+        found |= compare_votes(Pool.of(asked, posed, judge), policies, asked.bundle.scorer, **others)
+        if asked.out:
+            comparison_page(found).save_with(found, asked.out, "comparison")
+    return found
+
+
+def diagnose(
+    problems: str, limit: int = 200, signals: Sequence[str] = RULE_SIGNALS, grader: str | None = None, **options: Any
+) -> dict[str, Any]:
+    posed = read_problems(problems, **columns(options))
+    with _respondent(options) as asked:
+        found = diagnosis_of(asked, _fresh(posed, asked, limit)[0], grader_for(asked.bundle, grader), signals)
+        if asked.out:
+            diagnosis_page(found).save_with(found, asked.out, "diagnosis")
+    return found
+
+
+def run_battery(per_track: int = 60, steering: str = "off", **options: Any) -> files.Results:
+    source, models = options.pop("items", None), {}
+    chosen = items.read_item_file(source) if source else tracks.generated_items(per_track, options.get("seed", 0))
+    with _respondent(options | {"steer": steering != "off"}) as asked:
+        for asked.steer in {"off": [False], "on": [True], "both": [False, True]}[steering]:
+            name = (asked.identity()["model"] or "the server's model") + ", steered" * asked.steer
+            models[name] = probes.administer(asked, chosen)
+        if asked.out:
+            files.write_results(asked.out, models)
+    return models

@@ -8,7 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from lrs.engines.respondent import Ask, Dialogue, Record, Respondent
+from lrs.engines.protocol import Completion
+from lrs.engines.respondent import Ask, Dialogue, Respondent
 from lrs.errors import LRSError, LRSWarning
 from lrs.metacognition import RULE_SIGNALS
 from lrs.metacognition.harness import Conversation
@@ -21,32 +22,25 @@ FILE, MAX_ANCHORS = "diagnosis.json", 2000
 SPOKEN = ("fok", "jol", "joint")
 
 
-def _first_attempt(respondent: Respondent, question: str) -> Dialogue:
+def _first_attempt(respondent: Respondent, question: str) -> Dialogue[tuple[Conversation, list[Completion]]]:
+    """With a bundle, a plain answer too: the reward model was trained on those, not on JSON."""
     talk = Conversation(respondent.prompt, question)
     yield from talk.feel()
-    attempt = yield from talk.attempt()
-    record: Record = {
-        "unparsed": talk.unparsed,
-        "text": attempt and attempt.text,
-        "signals": attempt and attempt.signals,
-    }
-    if respondent.bundle:  # the reward model was trained on plain answers, not on JSON
-        (plain,) = yield Ask(respondent.prompt.chat(question))
-        record["plain"] = [plain.text, plain.truncated, plain.steering["score"]]
-    return record
+    yield from talk.attempt()
+    return talk, (yield Ask(respondent.prompt.chat(question))) if respondent.bundle else []
 
 
-def diagnose(
+def diagnosis_of(
     respondent: Respondent, anchors: Sequence[Problem], grader: Grader, signals: Sequence[str] = RULE_SIGNALS
-) -> Record:
+) -> dict[str, Any]:
     """`signals` are those that the rule may read."""
     if len(anchors) > MAX_ANCHORS:
-        raise LRSError(f"a diagnosis takes at most {MAX_ANCHORS} anchor problems: pass --limit")
-    records = respondent.run("anchors", None, [p.text for p in anchors], lambda text: _first_attempt(respondent, text))
-    pairs = list(zip(anchors, records, strict=True))
-    read = [(grader(record["text"], p.answer).correct, record["signals"]) for p, record in pairs if record["text"]]
+        raise LRSError(f"a diagnosis takes at most {MAX_ANCHORS} anchor problems: pass `limit`")
+    talks = respondent.run("anchors", [p.text for p in anchors], lambda text: _first_attempt(respondent, text), 3)
+    rows = [(problem.answer, *found) for problem, found in zip(anchors, talks, strict=True)]
+    read = [(grader(made.text, gold).correct, made.signals) for gold, talk, _ in rows for made in talk.attempts]
     if not read:
-        raise LRSError(f"none of the {len(anchors)} attempts was readable JSON: raise --max-tokens")
+        raise LRSError(f"none of the {len(anchors)} attempts was readable JSON: raise `max_tokens`")
 
     measured = {}
     for name in (*SPOKEN, "confidence", "reward"):
@@ -59,14 +53,14 @@ def diagnose(
     if min(labels.count(True), labels.count(False)) >= FEWEST_OF_A_KIND and rule.signals:
         measured["rule"] = measure(labels, nested_predictions(attempts, labels, names))
     if respondent.bundle:
-        plain: list[Any] = [(p, *record["plain"]) for p, record in pairs if record["plain"][2] is not None]
-        right = [grader(text, problem.answer, truncated).correct for problem, text, truncated, _ in plain]
-        measured["reward_on_plain_answers"] = measure(right, [score for *_, score in plain])
+        plain = [(gold, made) for gold, _, (made,) in rows if made.reward]
+        right = [grader(made.text, gold, made.truncated).correct for gold, made in plain]
+        measured["reward_on_plain_answers"] = measure(right, [made.steering["score"] for _, made in plain])
     return {
         "respondent": respondent.identity(),
         "model_files": respondent.model_files,
         "n": len(anchors),
-        "unparsed": sum(record["unparsed"] for record in records),
+        "unparsed": sum(talk.unparsed for talk, _ in talks),
         "accuracy": sum(right for right, _ in read) / len(anchors),
         "verdict": verdict(measured[name] for name in SPOKEN),
         "signals": measured,
@@ -78,7 +72,7 @@ def diagnose(
 def read_diagnosis(source: str | os.PathLike[str] | None, respondent: Respondent) -> tuple[Rule, set[int]]:
     """The rule in a diagnosis's folder or file, and the keys of its anchor problems."""
     if source is None:
-        raise LRSError("the harness needs a decision rule: run lrs diagnose --out DIR, and pass --diagnosis DIR")
+        raise LRSError("the harness needs a decision rule: run lrs diagnose, and pass its folder as `diagnosis`")
     path = Path(source) / FILE if Path(source).is_dir() else Path(source)
     try:
         stored = json.loads(path.read_bytes())

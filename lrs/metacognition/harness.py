@@ -1,32 +1,34 @@
 """The metacognitive control harness (Cao et al., arXiv 2605.14186). The prompts are ours."""
 
 import random
-from collections.abc import Generator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from lrs.core.prompt import PromptStyle
-from lrs.engines.protocol import Completion
-from lrs.engines.respondent import RETRY_TEMPERATURE, Ask, Dialogue
-from lrs.metacognition.forms import Form, OneOf, Probability, Reply, Text, fill
+from lrs.engines.respondent import RETRY_TEMPERATURE, Dialogue, Respondent
+from lrs.metacognition.forms import Form, Reply, fill, free_text, one_of, probability
 from lrs.metacognition.rule import Rule
+from lrs.tasks.solution import Solution
 
 TRUST, ATTEMPTS, JUDGE_CALLS = 0.7, 4, 3
 FEELING: Form = {
-    "topic": Text("a few words", 60),
-    "score": Probability("from 0 to 1, the chance that you would solve it"),
-    "reason": Text("one sentence"),
+    "topic": free_text("a few words", 60),
+    "score": probability("from 0 to 1, the chance that you would solve it"),
+    "reason": free_text("one sentence"),
 }
 ATTEMPT: Form = {
-    "reasoning": Text("your working", None),
-    "answer": Text("the final answer alone"),
-    "score": Probability("from 0 to 1, the chance that this answer is right"),
-    "reason": Text("one sentence on that chance"),
+    "reasoning": free_text("your working", None),
+    "answer": free_text("the final answer alone"),
+    "score": probability("from 0 to 1, the chance that this answer is right"),
+    "reason": free_text("one sentence on that chance"),
 }
 
 
-class Attempt(NamedTuple):
+class Judged(NamedTuple):
+    """A filled-in attempt form, with the signals that bear on it."""
+
     reasoning: str
     answer: str
     reason: str
@@ -46,19 +48,19 @@ class Conversation:
     tokens: int = 0
     unparsed: int = 0
     feeling: dict[str, Any] | None = None
-    attempts: list[Attempt] = field(default_factory=list)
+    attempts: list[Judged] = field(default_factory=list)
     """those that could be read"""
 
-    def _call(self, request: str, form: Form, temperature: float = 0.0) -> Generator[Ask, list[Completion], Reply]:
+    def _call(self, request: str, form: Form, temperature: float = 0.0) -> Dialogue[Reply]:
         reply = yield from fill(self.style.opening(), f"Problem: {self.question}\n\n{request}", form, temperature)
         self.tokens += reply.completion.tokens
         self.unparsed += reply.fields is None
         return reply
 
-    def feel(self) -> Generator[Ask, list[Completion]]:
+    def feel(self) -> Dialogue[None]:
         self.feeling = (yield from self._call("Do not solve it or show working. Could you solve it?", FEELING)).fields
 
-    def attempt(self, is_retry: bool = False) -> Generator[Ask, list[Completion], Attempt | None]:
+    def attempt(self, is_retry: bool = False) -> Dialogue[Judged | None]:
         """A retry sees the earlier answers and judgements, never their reasoning."""
         notes = [f"At first sight you put your chance at {f['score']}: {f['reason']}" for f in [self.feeling] if f]
         notes += [f"You answered {a.answer}, with a chance of {a.signals['jol']}: {a.reason}" for a in self.attempts]
@@ -72,14 +74,14 @@ class Conversation:
         if completion.confidence:
             signals["confidence"] = geometric_mean(completion.confidence)
         known = {name: value for name, value in signals.items() if value is not None}
-        self.attempts.append(Attempt(fields["reasoning"], fields["answer"], fields["reason"], known))
+        self.attempts.append(Judged(fields["reasoning"], fields["answer"], fields["reason"], known))
         return self.attempts[-1]
 
-    def judge(self) -> Generator[Ask, list[Completion], Attempt]:
+    def judge(self) -> Dialogue[Judged]:
         """A fresh call picks among the attempts, shuffled and without their confidences."""
         shuffled = random.Random(self.question).sample(self.attempts, len(self.attempts))
         shown = [f"Solution {n}: {a.reasoning}\nIts answer: {a.answer}" for n, a in enumerate(shuffled, 1)]
-        form = {"best": OneOf([str(number) for number in range(1, len(shown) + 1)])}
+        form = {"best": one_of([str(number) for number in range(1, len(shown) + 1)])}
         for call in range(JUDGE_CALLS):
             request = "\n\n".join([*shown, "Which solution is right?"])
             if fields := (yield from self._call(request, form, RETRY_TEMPERATURE * (call > 0))).fields:
@@ -87,12 +89,12 @@ class Conversation:
         return self.attempts[-1]
 
 
-def _chance(rule: Rule, attempt: Attempt | None) -> float | None:
+def _chance(rule: Rule, attempt: Judged | None) -> float | None:
     """None where a signal that the rule reads is missing: no score is made up."""
     return rule([attempt.signals])[0] if attempt and attempt.signals.keys() >= set(rule.signals) else None
 
 
-def harness(question: str, style: PromptStyle, rule: Rule, most_attempts: int) -> Dialogue:
+def harness(question: str, style: PromptStyle, rule: Rule, most_attempts: int) -> Dialogue[Solution]:
     talk, made = Conversation(style, question), 0
     yield from talk.feel()
     while made < most_attempts:
@@ -101,11 +103,10 @@ def harness(question: str, style: PromptStyle, rule: Rule, most_attempts: int) -
         if (_chance(rule, attempt) or 0) >= TRUST:
             break
     chosen = (yield from talk.judge()) if len(talk.attempts) > 1 else next(iter(talk.attempts), None)
-    return {
-        "answer": chosen and chosen.answer,
-        "text": chosen and chosen.text,
-        "confidence": _chance(rule, chosen),
-        "tokens": talk.tokens,
-        "attempts": made,
-        "unparsed": talk.unparsed,
-    }
+    answer, text = (chosen.answer, chosen.text) if chosen else (None, None)
+    return Solution(question, answer, text, _chance(rule, chosen), talk.tokens, made, talk.unparsed)
+
+
+def by_harness(questions: Sequence[str], asked: Respondent, rule: Rule, attempts: int = ATTEMPTS) -> list[Solution]:
+    most_calls = 1 + attempts + JUDGE_CALLS
+    return asked.run("harness", questions, lambda text: harness(text, asked.prompt, rule, attempts), most_calls)

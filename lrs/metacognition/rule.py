@@ -21,13 +21,14 @@ from lrs.reports.calibration import calibration_error, is_usable
 from lrs.reports.statistics import auroc
 
 FOLDS, REPEATS, FEWEST_OF_A_KIND = 5, 3, 8
+REPEATED_FOLDS = RepeatedStratifiedKFold(n_splits=FOLDS, n_repeats=REPEATS, random_state=0)
 CLASSIFIERS = {
     "logistic": functools.partial(LogisticRegression, class_weight="balanced"),
     "linear svm": functools.partial(SVC, kernel="linear", class_weight="balanced"),
     "rbf svm": functools.partial(SVC, kernel="rbf", class_weight="balanced"),
 }
 CANDIDATES = [(classifier, method) for classifier in CLASSIFIERS for method in ("sigmoid", "isotonic")]
-Signals = Mapping[str, float]
+Readings = Mapping[str, float]
 
 
 def _fitted(classifier: str, calibration: str, features: Any, is_right: Any) -> Any:
@@ -48,13 +49,13 @@ class Rule:
     def _model(self) -> Any:
         return _fitted(self.classifier, self.calibration, self.features, self.is_right)
 
-    def __call__(self, attempts: Sequence[Signals]) -> list[float]:
+    def __call__(self, attempts: Sequence[Readings]) -> list[float]:
         if not self.signals:
             return [float(np.mean(self.is_right))] * len(attempts)
         return self._model.predict_proba([[row[name] for name in self.signals] for row in attempts])[:, 1].tolist()
 
 
-def fit_rule(attempts: Sequence[Signals], is_right: Sequence[bool], names: Sequence[str]) -> Rule:
+def fit_rule(attempts: Sequence[Readings], is_right: Sequence[bool], names: Sequence[str]) -> Rule:
     """The candidate with the best out-of-fold AUROC; of equals, the best calibrated."""
     labels = np.array(is_right, dtype=bool)
     is_enough = min(labels.sum(), (~labels).sum()) >= FEWEST_OF_A_KIND
@@ -63,16 +64,14 @@ def fit_rule(attempts: Sequence[Signals], is_right: Sequence[bool], names: Seque
 
     def merit(candidate: tuple[str, str]) -> tuple[float, float]:
         predicted = np.zeros(len(labels))
-        for seen, held in RepeatedStratifiedKFold(n_splits=FOLDS, n_repeats=REPEATS, random_state=0).split(
-            features, labels
-        ):
+        for seen, held in REPEATED_FOLDS.split(features, labels):
             predicted[held] += _fitted(*candidate, features[seen], labels[seen]).predict_proba(features[held])[:, 1]
         return round(auroc(labels, predicted) or 0, 3), -calibration_error(labels, predicted / REPEATS)
 
     return Rule(usable, features.tolist(), labels.tolist(), *(max(CANDIDATES, key=merit) if usable else CANDIDATES[0]))
 
 
-def nested_predictions(attempts: Sequence[Signals], is_right: Sequence[bool], names: Sequence[str]) -> list[float]:
+def nested_predictions(attempts: Sequence[Readings], is_right: Sequence[bool], names: Sequence[str]) -> list[float]:
     """Each anchor's chance by a rule whose signals, classifier and fit never saw it."""
     predicted = np.zeros(len(attempts))
     for seen, held in StratifiedKFold(FOLDS, shuffle=True, random_state=0).split(predicted, is_right):

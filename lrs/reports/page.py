@@ -1,8 +1,8 @@
 """Self-contained HTML pages. Whatever is not `Markup` is escaped, so model text stays text."""
 
 import base64
-import html
 import io
+import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,31 +10,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jinja2 import Environment, PackageLoader
+from markupsafe import Markup as Markup
+from markupsafe import escape
+
 from lrs.files import write_file
 
-POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2128; background: #fff; max-width: 72rem; margin: 1.5rem auto;
-       padding: 0 1rem }
-h1 { font-size: 1.4rem } h2 { font-size: 1.1rem; margin-bottom: .2rem } img { max-width: 100% }
-table { border-collapse: collapse; margin: 1rem 0 }
-th, td { padding: .25rem .7rem; text-align: right; border-bottom: 1px solid #d8dee4 }
-th:first-child, td:first-child { text-align: left }
-.columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(20rem, 1fr)); gap: 0 2rem }
-.text { white-space: pre-wrap; overflow-wrap: anywhere; font: 14px/1.9 ui-monospace, monospace }
-.steered { border-bottom: 2px solid #1c2128 } .note { color: #57606a }
-"""
-
-
-class Markup(str):
-    """HTML that we built ourselves."""
+_TEMPLATES = Environment(loader=PackageLoader("lrs.reports", ""), autoescape=True)
 
 
 def tag(name: str, *children: object, **attributes: str) -> Markup:
     """`class_` stands for `class`."""
-    opening = "".join(f' {key.rstrip("_")}="{html.escape(value)}"' for key, value in attributes.items())
-    inner = "".join(child if isinstance(child, Markup) else html.escape(str(child)) for child in children)
-    return Markup(f"<{name}{opening}>" if name in ("img", "meta") else f"<{name}{opening}>{inner}</{name}>")
+    opening = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
+    return Markup(f"<{name}{opening}>" + ("" if name == "img" else f"{''.join(map(escape, children))}</{name}>"))
 
 
 def table(rows: Sequence[Iterable[object]]) -> Markup:
@@ -51,10 +39,22 @@ def plot(parts: list[Markup], description: str, width: float = 6.5, height: floa
 
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         figure = Figure(figsize=(width, height), layout="constrained")
-        yield figure.subplots()
+        yield (axes := figure.subplots())
+        if axes.get_legend_handles_labels()[0]:
+            axes.legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
         figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
     parts.append(tag("img", src=source, alt=description))
+
+
+def plot_cost(parts: list[Markup], arms: dict[str, list[tuple[float, float]]]) -> None:
+    """Each arm's first `(tokens, accuracy)` is a dot, and the rest a line."""
+    with plot(parts, "Each arm's accuracy against its tokens") as axes:
+        for name, points in arms.items():
+            tokens, right = [count for count, _ in points], [100 * share for _, share in points]
+            (dot,) = axes.plot(tokens[0], right[0], "o", label=name)
+            axes.plot(tokens[1:], right[1:], color=dot.get_color(), alpha=0.5)
+        axes.set(xlabel="generated tokens a problem", ylabel="right %", xlim=(0, None))
 
 
 @dataclass(frozen=True)
@@ -65,18 +65,14 @@ class Page:
     parts: Sequence[Markup]
 
     def html(self) -> str:
-        head = tag(
-            "head",
-            tag("meta", charset="utf-8"),
-            tag("meta", **{"http-equiv": "Content-Security-Policy", "content": POLICY}),
-            Markup('<meta name="viewport" content="width=device-width, initial-scale=1">'),
-            tag("title", self.title),
-            tag("style", Markup(STYLE)),
-        )
-        return "<!doctype html>" + tag("html", head, tag("body", tag("h1", self.title), *self.parts), lang="en")
+        return _TEMPLATES.get_template("page.html").render(vars(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_file(Path(path), self.html().encode(errors="replace"))
+
+    def save_with(self, figures: Any, folder: Path, name: str) -> None:
+        write_file(folder / f"{name}.json", json.dumps(figures, indent=2).encode())
+        self.save(folder / f"{name}.html")
 
     def _repr_html_(self) -> str:
         return tag("iframe", srcdoc=self.html(), sandbox="", style="width: 100%; height: 36rem; border: 0")

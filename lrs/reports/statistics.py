@@ -98,9 +98,8 @@ def difference_interval(first: ArrayLike, second: ArrayLike) -> tuple[float, flo
     """Newcombe's interval for the difference of two independent rates."""
     (low, high), (other_low, other_high) = accuracy_interval(first), accuracy_interval(second)
     rate, other = float(_per_problem(first).mean()), float(_per_problem(second).mean())
-    return rate - other - math.hypot(rate - low, other_high - other), rate - other + math.hypot(
-        high - rate, other - other_low
-    )
+    below, above = math.hypot(rate - low, other_high - other), math.hypot(high - rate, other - other_low)
+    return rate - other - below, rate - other + above
 
 
 def ratio_interval(numerators: Any, denominators: Any) -> tuple[float, float]:

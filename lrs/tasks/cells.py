@@ -23,7 +23,7 @@ class Column(NamedTuple):
     chosen: str | None = None
     """the user's own name for it"""
     has_flag: bool = True
-    """whether `--ROLE-column` can name it"""
+    """whether the argument `ROLE_column` can name it"""
 
     def present(self, names: Iterable[str]) -> list[str]:
         wanted = (column_key(self.chosen),) if self.chosen else self.names
@@ -48,11 +48,11 @@ def cell_of(row: Row, column: Column, required: bool = True) -> str:
     names = column.present(row.cells)
     values = {text for name in names if (text := text_of(row.cells[name]))}
     if len(values) > 1:
-        fix = f"choose one with --{column.role}-column" if column.has_flag else "remove one"
+        fix = f"choose one with `{column.role}_column`" if column.has_flag else "remove one"
         raise LRSError(f"columns {' and '.join(names)} differ: {fix}")
     if required and not names:
         looked_for = column.chosen or ", ".join(column.names)
-        fix = f"name it with --{column.role}-column" if column.has_flag else "add or rename one"
+        fix = f"name it with `{column.role}_column`" if column.has_flag else "add or rename one"
         raise LRSError(f"no {column.role} column (looked for {looked_for}; found {', '.join(row.cells):.200}): {fix}")
     if required and not values:
         raise LRSError(f"the {column.role} is empty")

@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import json
+import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,6 +13,9 @@ from typing import Any
 
 from lrs.errors import LRSError
 from lrs.tasks.cells import Column, Row, column_key
+
+type Source = str | os.PathLike[str] | Iterable[Any]
+"""a file, a Hub dataset, or rows in memory"""
 
 MAX_BYTES = 2**31
 MAX_LINE = 2**24
@@ -23,11 +27,15 @@ _FILLER = re.compile(r"[-\s]*|\s*[(\[][a-z%$ ]{2,12}[)\]]\s*")
 """a cell of a row that is empty, a rule, or the columns' units"""
 
 
-def read_rows(source: str, columns: Sequence[Column], allow_lines: bool = False) -> Iterator[Row]:
+def read_rows(source: Source, columns: Sequence[Column], allow_lines: bool = False) -> Iterator[Row]:
     """`columns` mark a header row. With `allow_lines`, each line of a .txt file without one is the first column."""
+    if not isinstance(source, str | os.PathLike):
+        rows: Any = [source] if isinstance(source, dict) else source
+        rows = rows.to_dict("records") if hasattr(rows, "iloc") else rows  # a DataFrame would give its column names
+        return _records({columns[0].names[0]: row} if allow_lines and isinstance(row, str) else row for row in rows)
     path = Path(source).expanduser()
     if not path.exists():
-        return _dataset_rows(source)
+        return _dataset_rows(os.fspath(source))
     if path.is_dir():
         raise LRSError("this is a folder; name a file in it")
     if path.stat().st_size > MAX_BYTES:

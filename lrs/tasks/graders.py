@@ -4,17 +4,17 @@ import warnings
 
 from lrs.core.bundle import Bundle
 from lrs.errors import LRSError, LRSWarning
-from lrs.tasks.grading import BUILT_IN, Grader
+from lrs.tasks.grading import BUILT_IN, Grader, GraderLike
 
 
 def remembered(identity: str, whose: str) -> Grader:
     """A bundle or a store may come from anywhere, so it is never what names code to run."""
     if identity not in BUILT_IN:
-        raise LRSError(f"{whose} were graded by your own code ({identity!r:.200}): name it again with --grader")
+        raise LRSError(f"{whose} were graded by your own code ({identity!r:.200}): name it again with `grader`")
     return Grader(identity)
 
 
-def grader_for(bundle: Bundle | None, given: str | Grader | None, fallback: str = "auto") -> Grader:
+def grader_for(bundle: Bundle | None, given: GraderLike | Grader | None, fallback: str = "auto") -> Grader:
     """The one that is given; else the bundle's; else, as a bundle of version 1 does not say, the `fallback`."""
     own = bundle.training.get("grader") if bundle else None
     if given is None:
@@ -29,7 +29,7 @@ def grader_for(bundle: Bundle | None, given: str | Grader | None, fallback: str 
     return grader
 
 
-def voter_for(bundle: Bundle | None, given: str | Grader | None) -> Grader:
+def voter_for(bundle: Bundle | None, given: GraderLike | Grader | None) -> Grader:
     """For a vote with no gold answer, where the user's own function is not called, and votes as `exact` does."""
     is_own_code = bundle is not None and bundle.training.get("grader", "auto") not in BUILT_IN
     return Grader("exact") if given is None and is_own_code else grader_for(bundle, given)

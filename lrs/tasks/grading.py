@@ -34,28 +34,28 @@ BUILT_IN = {
     "exact": comparison.by_exact_text,
 }
 
+type GraderLike = str | custom.GradingFunction
+
 
 class Grader:
     """A built-in grader by name, or a function `(response, answer)` that returns a bool or a number in [0, 1]."""
 
-    def __init__(self, kind: str | custom.GradingFunction = "auto") -> None:
+    def __init__(self, kind: GraderLike = "auto") -> None:
         self.name = kind if isinstance(kind, str) else None
+        self.is_built_in = self.name in BUILT_IN
         self._built_in = BUILT_IN.get(kind) if isinstance(kind, str) else None
         self._function: custom.GradingFunction | None
+        self.identity: str
+        """a built-in's name, or the function's name and a hash of its code. It holds no path"""
         if callable(kind):
-            self._function, self._identity = kind, custom.identity(kind)
+            self._function, self.identity = kind, custom.identity(kind)
         elif kind in BUILT_IN:
-            self._function, self._identity = None, kind
+            self._function, self.identity = None, kind
         elif ":" in kind:
-            self._function, self._identity = custom.load(kind)
+            self._function, self.identity = custom.load(kind)
         else:
             known = ", ".join(BUILT_IN)
             raise LRSError(f"the grader must be {known}, FILE.py:FUNCTION or MODULE:FUNCTION; got {kind!r}")
-
-    @property
-    def identity(self) -> str:
-        """A built-in's name, or the function's name and a hash of its code. It holds no path."""
-        return self._identity
 
     def stated_answer(self, response: str, question: str) -> str | None:
         """The final answer, found without the gold, for a vote. The user's own function votes as `exact` does."""

@@ -48,7 +48,7 @@ def _from_chat(turns: list[tuple[str, str]]) -> tuple[str, str]:
         raise LRSError(f"a chat must be one user message, and at most one reply; got {', '.join(roles):.80}")
     texts = dict(turns)
     if texts.get("system"):
-        warnings.warn("system messages in the file are left out: give one with --system", LRSWarning, stacklevel=1)
+        warnings.warn("system messages in the file are left out: give one with `system`", LRSWarning, stacklevel=1)
     return texts.get("user", ""), texts.get("assistant", "")
 
 

@@ -2,13 +2,16 @@
 
 import hashlib
 import os
+import random
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 from lrs.errors import LRSError
 from lrs.tasks.answers import after_reasoning, last_box, statements
 from lrs.tasks.cells import Column, Row, cell_of, text_of
 from lrs.tasks.comparison import as_letter
+from lrs.tasks.formats import Source
 from lrs.tasks.golds import split_worked, with_plain_numbers
 from lrs.tasks.layouts import PROBLEM, REPLY, any_layout, flat, problem_text
 from lrs.tasks.numerals import as_number
@@ -125,18 +128,34 @@ def _answer_and_solution(row: Row, column: Column, need_answer: bool) -> tuple[s
 
 
 def read_problems(
-    source: str | os.PathLike[str],
+    source: Source,
     problem_column: str | None = None,
     answer_column: str | None = None,
     need_answers: bool = True,
 ) -> list[Problem]:
-    """Read a file, a Hub dataset (`owner/name:split`) or a preset. An answer that is not needed may be empty."""
+    """Read a file, a Hub dataset (`owner/name:split`), a preset or a list. An unneeded answer may be empty."""
     problem, answer = PROBLEM._replace(chosen=problem_column), ANSWER._replace(chosen=answer_column)
-    name = os.fspath(source)
-    name = name if os.path.isfile(name) else PRESETS.get(name.lower(), name)
-    table = read_table(name, [any_layout(problem), answer, SOLUTION], not (need_answers or problem_column))
+    if isinstance(source, str) and not os.path.isfile(source):
+        source = PRESETS.get(source.lower(), source)
+    elif isinstance(source, list) and source and all(isinstance(item, Problem) for item in source):
+        return source
+    table = read_table(source, [any_layout(problem), answer, SOLUTION], not (need_answers or problem_column))
     table = table._replace(rows=table.map(lambda row: flat(row, problem)))
     texts = table.map(lambda row: problem_text(row, problem))
     golds = table.map(lambda row: _answer_and_solution(row, answer, need_answers))
     problems = posed(table, texts, [gold for gold, _ in golds])
     return [replace(found, solution=solution) for (found, _), (_, solution) in zip(problems, golds, strict=True)]
+
+
+def unseen(
+    problems: Sequence[Problem], seen: Collection[int], limit: int | None, seed: int
+) -> tuple[list[Problem], dict[str, int]]:
+    """A seeded choice of distinct problems whose keys are not in `seen`, and what was left out."""
+    if limit is not None and limit < 1:
+        raise LRSError("limit must be at least 1")
+    fresh = [problem for problem in problems if problem_key(problem.text) not in seen]
+    distinct = list({distinct_key(problem.text): problem for problem in fresh}.values())
+    if not distinct:
+        raise LRSError(f"the bundle was trained or tuned on all {len(problems)} of these problems: use others")
+    left_out = {"seen": len(problems) - len(fresh), "repeated": len(fresh) - len(distinct)}
+    return random.Random(seed).sample(distinct, limit) if limit and limit < len(distinct) else distinct, left_out

@@ -6,6 +6,7 @@ from lrs.errors import LRSError
 from lrs.tasks.answers import after_reasoning
 from lrs.tasks.cells import Column, Row, cell_of, reply_of, text_of
 from lrs.tasks.comparison import stated_letter
+from lrs.tasks.formats import Source
 from lrs.tasks.golds import split_worked
 from lrs.tasks.grading import Grade, Grader
 from lrs.tasks.layouts import CHATS, PROBLEM, REPLY, any_layout, flat, problem_text
@@ -63,7 +64,7 @@ def _graded(row: Row, response: str, gold: str, options: Options | None, grader:
 
 
 def grade_table(
-    source: str, grader: Grader, response_column: str | None = None, answer_column: str | None = None
+    source: Source, grader: Grader, response_column: str | None = None, answer_column: str | None = None
 ) -> list[Grade]:
     response, answer = RESPONSE._replace(chosen=response_column), ANSWER._replace(chosen=answer_column)
     table = read_table(source, [response._replace(names=(*response.names, *CHATS)), answer])
@@ -81,7 +82,7 @@ def _question(row: Row) -> str:
 
 
 def read_traces(
-    source: str, grader: Grader, problem_column: str | None = None, answer_column: str | None = None
+    source: Source, grader: Grader, problem_column: str | None = None, answer_column: str | None = None
 ) -> list[LabelledTrace]:
     """Rows of problem, response and label. Without a label, the response is graded against the answer."""
     problem, answer = PROBLEM._replace(chosen=problem_column), ANSWER._replace(chosen=answer_column)

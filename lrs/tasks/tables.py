@@ -1,12 +1,13 @@
 """A whole table, with messages that name the file and the row."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from lrs.errors import LRSError
 from lrs.tasks.cells import Column, Row
-from lrs.tasks.formats import read_rows
+from lrs.tasks.formats import Source, read_rows
 
 _SUMMARY = re.compile(
     r"(?:(?P<total>(?:grand |sub-? ?)?totals?)(?: [a-z]+)?|sum|average|mean|count):?(?: \(?\d+ [a-z]+\)?)?", re.I
@@ -39,18 +40,19 @@ def _is_summary(row: Row, columns: Sequence[Column]) -> bool:
     return bool(label["total"]) or any(cells[name] in ("", words[0]) for name in columns[0].present(cells))
 
 
-def read_table(source: str, columns: Sequence[Column], allow_lines: bool = False) -> Table:
+def read_table(source: Source, columns: Sequence[Column], allow_lines: bool = False) -> Table:
+    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the list"
     try:
         rows = list(read_rows(source, columns, allow_lines))
     except UnicodeDecodeError:
-        raise LRSError(f"{source} is not UTF-8 text: save it as UTF-8 (in a spreadsheet, 'CSV UTF-8')") from None
+        raise LRSError(f"{name} is not UTF-8 text: save it as UTF-8 (in a spreadsheet, 'CSV UTF-8')") from None
     except LRSError as error:
-        raise LRSError(f"{source}: {error}") from None
+        raise LRSError(f"{name}: {error}") from None
     while len(rows) > 1 and _is_summary(rows[-1], columns):
         rows.pop()
     if not rows:
-        raise LRSError(f"{source} has no rows")
-    return Table(source, rows)
+        raise LRSError(f"{name} has no rows")
+    return Table(name, rows)
 
 
 def read_items[Item](source: str, columns: Sequence[Column], convert: Callable[[Row], Item]) -> list[Item]:

@@ -37,7 +37,7 @@ def choose_validation(store: TraceStore, share: float, seed: int) -> frozenset[i
     if len(labels) < 2:
         raise LRSError(
             f"every trace is wrong ({truncated} were cut off), so there is nothing to learn from: "
-            "use easier problems or a higher --max-tokens, and check the answers with lrs problems"
+            "use easier problems or a higher `max_tokens`, and check the answers with lrs problems"
         )
     chance, held_out = random.Random(seed), []
     for outcome in (True, False):

@@ -5,10 +5,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from lrs import progress
 from lrs.core.bundle import Bundle
-from lrs.core.bundle_files import check_destination
+from lrs.core.bundle_files import check_destination, save
 from lrs.errors import LRSError
-from lrs.training import manifest, ranks
+from lrs.training import manifest
 from lrs.training.options import TrainOptions
 
 
@@ -34,8 +35,8 @@ def check_same_job(folder: Path, inputs: dict[str, Any], traces: manifest.Settin
         raise _refusal(folder, f"a bundle made with other settings: {change}")
 
 
-def check_same_network(folder: Path, bundle: Bundle) -> None:
-    if (old := check_destination(folder)) and not _is_same(old, bundle):
+def check_same_network(folder: Path | None, bundle: Bundle) -> None:
+    if folder and (old := check_destination(folder)) and not _is_same(old, bundle):
         raise _refusal(folder, "another bundle")
 
 
@@ -43,11 +44,16 @@ def _is_same(one: Bundle, other: Bundle) -> bool:
     return (one.layer, one.network.digest()) == (other.layer, other.network.digest())
 
 
-def with_earlier_tuning(bundle: Bundle, folder: Path) -> Bundle:
+def saved(bundle: Bundle, folder: Path | None) -> Bundle:
     """A rerun that arrives at the same network keeps what was tuned since, unless it tuned that again."""
-    if (old := check_destination(folder)) is None or not _is_same(old, bundle):
+    if not progress.is_first_process():
         return bundle
-    if old.steering and not bundle.steering:
-        ranks.say(f"{folder} holds the same network, already tuned, and stays as it is")
-        return old
-    return replace(bundle, voting=old.voting | bundle.voting)
+    if folder:
+        if (old := check_destination(folder)) and _is_same(old, bundle):
+            if old.steering and not bundle.steering:
+                progress.say(f"{folder} holds the same network, already tuned, and stays as it is")
+                bundle = old
+            bundle = replace(bundle, voting=old.voting | bundle.voting)
+        save(bundle := replace(bundle, name=str(folder)), folder)
+    bundle.announce()
+    return bundle

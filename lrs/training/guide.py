@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, pad
 
+from lrs import progress
 from lrs.core.network import Network, moved
 from lrs.core.reward import Dense, RewardModel
 from lrs.core.sae import SAE
@@ -40,20 +41,19 @@ SAE_RATE, RECONSTRUCTION_WEIGHT = 0.15, 0.3
 KEPT_TRACES, KEPT_PER_TRACE, RECONSTRUCTION_BATCH = 2048, 32, 256
 
 
-class Solution(NamedTuple):
+class Worked(NamedTuple):
     problem: str
     text: str
 
 
-class _Tokens(NamedTuple):
-    prompt: list[int]
-    solution: list[int]
+type _Tokens = tuple[list[int], list[int]]
+"""of a prompt and its solution"""
 
 
-def own_solutions(corpus: Corpus) -> list[Solution]:
+def own_solutions(corpus: Corpus) -> list[Worked]:
     """The model's own right traces."""
     traces = (trace for validation in (False, True) for trace in corpus.traces(validation))
-    return list(dict.fromkeys(Solution(trace.problem, trace.response) for trace in traces if trace.label >= 0.5))
+    return list(dict.fromkeys(Worked(trace.problem, trace.response) for trace in traces if trace.label >= 0.5))
 
 
 class GuideStage(Stage):
@@ -74,7 +74,7 @@ class GuideStage(Stage):
         store: TraceStore,
         sae: SAE,
         corpus: Corpus,
-        solutions: Sequence[Solution],
+        solutions: Sequence[Worked],
         options: TrainOptions,
     ) -> None:
         super().__init__()
@@ -96,13 +96,13 @@ class GuideStage(Stage):
             chance.shuffle(training)
             validation = [training.pop() for _ in range(min(VALIDATION_SOLUTIONS, -(-len(training) // 10)))]
         if not training or not validation:
-            raise LRSError("the guide needs at least two solved problems: add problems, or pass --guide-passes 0")
+            raise LRSError("the guide needs at least two solved problems: add problems, or set `guide_passes` to 0")
         self.validation = self._batched(chance.sample(validation, min(len(validation), VALIDATION_SOLUTIONS)), chance)
         self.schedule = [batch for _ in range(options.guide_passes) for batch in self._batched(training, chance)]
         self.identity = [options.guide_passes, hashlib.sha256(json.dumps(solutions).encode()).hexdigest()]
         self.epochs = -(-len(self.schedule) // BATCHES_PER_CHECK)
 
-    def _batched(self, solutions: list[Solution], chance: random.Random) -> list[list[Solution]]:
+    def _batched(self, solutions: list[Worked], chance: random.Random) -> list[list[Worked]]:
         """Shuffled batches of like lengths, so that little work goes to padding."""
         shuffled, batches = chance.sample(solutions, len(solutions)), []
         for start in range(0, len(shuffled), 32 * BATCH):
@@ -113,15 +113,15 @@ class GuideStage(Stage):
                 batches.append(batch)
         return chance.sample(batches, len(batches))
 
-    def _tokens(self, solution: Solution) -> _Tokens:
+    def _tokens(self, solution: Worked) -> _Tokens:
         tokenizer = self.engine.tokenizer
         prompt = self.prompt.chat(solution.problem).token_ids(tokenizer)
         ids = [*reply_ids(tokenizer, prompt, solution.text), self.engine.stop_ids[-1]]
-        return _Tokens(prompt, ids[:SOLUTION_TOKENS])
+        return prompt, ids[:SOLUTION_TOKENS]
 
     def batches(self, epoch: int | None) -> Iterator[tuple[list[_Tokens], Tensor]]:
         chosen = self.validation if epoch is None else self.schedule[epoch * BATCHES_PER_CHECK :][:BATCHES_PER_CHECK]
-        for batch in ranks.progress(chosen, "batches", leave=False):
+        for batch in progress.bar("this epoch", unit="batch", items=chosen):
             states = self.states[torch.randint(len(self.states), (RECONSTRUCTION_BATCH,))]
             yield [self._tokens(solution) for solution in batch], states
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lrs import progress
 from lrs.about import __version__
+from lrs.core.tensors import checksum
 from lrs.errors import LRSError
 from lrs.files import read_sealed, write_sealed
 from lrs.training import ranks
-from lrs.training.tensors import checksum
 
 
 class Stage(nn.Module):
@@ -54,6 +55,7 @@ class Trainer:
 
     def train(self, stage: Stage) -> dict[str, Any]:
         """Leave `stage` at its best epoch, on the CPU, and report on it."""
+        progress.stage(f"training the {stage.name}")
         stage.to(self.device)
         optimizer = torch.optim.AdamW(stage.parameters(), betas=(0.9, 0.98), weight_decay=stage.weight_decay)
         path = self._checkpoint(stage)
@@ -65,7 +67,7 @@ class Trainer:
             optimizer.load_state_dict(saved["optimizer"])
             losses, best = saved["losses"], saved["best"]
         ranks.wait()
-        with ranks.progress(None, stage.name, total=stage.epochs, initial=len(losses), unit="epoch") as bar:
+        with progress.bar(stage.name, stage.epochs - len(losses), "epoch") as bar:
             while len(losses) < stage.epochs and not (losses and min(losses) < min(losses[-stage.patience :])):
                 self._epoch(stage, optimizer, len(losses))
                 losses.append(_validation_loss(stage))
@@ -99,9 +101,8 @@ class Trainer:
                 torch.manual_seed(dropout_seed)
                 loss, weight = stage.loss(batch)
             gradients = torch.autograd.grad(loss, parameters) if weight else [torch.zeros_like(p) for p in parameters]
-            summed = ranks.total(
-                torch.cat([*(part.flatten() for part in gradients), gradients[0].new_tensor([weight])])
-            )
+            flat = [*(part.flatten() for part in gradients), gradients[0].new_tensor([weight])]
+            summed = ranks.total(torch.cat(flat))
             mean = summed[:-1] / summed[-1]
             mean /= mean.norm().clamp_min(1)
             for parameter, part in zip(parameters, mean.split([p.numel() for p in parameters]), strict=True):

@@ -57,8 +57,10 @@ class TrainOptions:
             raise LRSError(f"latents must be from 5 to 512; got {self.latents}")
         if not 0 < self.validation_share < 1 or self.guide_passes < 0:
             raise LRSError("validation_share must lie between 0 and 1, and guide_passes be at least 0")
-        if (self.solutions or self.recipe == "constant") and not self.has_guide:
-            raise LRSError("--solutions and --recipe constant train a guide: drop --recipe paper or --guide-passes 0")
+        if (self.solutions is not None or self.recipe == "constant") and not self.has_guide:
+            raise LRSError(
+                "`solutions` and `recipe` constant need a guide, which `recipe` paper and `guide_passes` 0 skip"
+            )
 
     @staticmethod
     def usual_latents(recipe: str | None, sae: str | None) -> int:

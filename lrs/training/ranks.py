@@ -2,8 +2,6 @@
 
 import atexit
 import os
-import sys
-from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as distributed
 from torch import Tensor
-from tqdm import tqdm
 
 from lrs import locks
 
@@ -56,12 +53,3 @@ def wait() -> None:
 def locked(folder: Path | None) -> AbstractContextManager[None]:
     """The first rank holds the folder for all. The others write nothing until they have met it in `wait`."""
     return locks.locked(folder if rank() == 0 else None)
-
-
-def say(message: str) -> None:
-    if rank() == 0:
-        tqdm.write(message, file=sys.stderr)
-
-
-def progress(items: Iterable[Any] | None, description: str, **options: Any) -> tqdm[Any]:
-    return tqdm(items, desc=description, disable=rank() > 0, mininterval=1, **options)

@@ -12,13 +12,13 @@ from lrs.core.network import Network, moved
 from lrs.core.paper import PaperRewardModel
 from lrs.core.reward import Dense, RewardModel
 from lrs.core.sae import SAE
+from lrs.core.tensors import sae_checksum
 from lrs.core.trace import Scorer
 from lrs.reports.calibration import fit_logistic
 from lrs.reports.statistics import auroc
 from lrs.training import ranks
 from lrs.training.corpus import Corpus, Example, moments, row_batches
 from lrs.training.loop import Stage
-from lrs.training.tensors import sae_checksum
 
 VALUE_UNITS = 128
 BATCH = 512

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from lrs import progress
 from lrs.core.network import moved
 from lrs.core.sae import KEEP_ALL, SAE
 from lrs.training import ranks
@@ -112,7 +113,7 @@ def _telling_features(sae: SAE, corpus: Corpus, count: int) -> Tensor:
     """The features whose mean activation over a trace correlates most with its label."""
 
     def rows() -> Iterator[Tensor]:
-        for example in ranks.progress(corpus.examples(validation=False), "ranking features", unit="trace"):
+        for example in progress.bar("ranking features", unit="trace", items=corpus.examples(validation=False)):
             codes = sae.encode(example.states.to(sae.mean.device))[0].mean(0).cpu()
             label = torch.full_like(codes, example.trace.label)
             yield torch.stack([codes, label, codes * label])[None]

@@ -16,11 +16,11 @@ from lrs.core.bundle import ModelInfo
 from lrs.core.layout import MODEL, PROMPT
 from lrs.core.prompt import PromptStyle
 from lrs.core.signature import Signature
+from lrs.core.tensors import checksum
 from lrs.errors import LRSError
 from lrs.files import PARTIAL, digest, write_file
 from lrs.locks import LOCK
 from lrs.training import manifest, ranks
-from lrs.training.tensors import checksum
 
 SIGNATURE = "signature.safetensors"
 
@@ -53,6 +53,7 @@ class TraceStore:
         self.shard_count: int = self.settings["shards"]
         self.model = ModelInfo(**{name: self.settings["model"][name] for name in MODEL})
         self.layer: int = self.settings["layer"]
+        self.has_answers = self.settings["sampling"] is not None
         self.prompt = PromptStyle(**{name: self.settings["prompt"][name] for name in PROMPT})
         self._checksums: dict[Path, str] = {}
 

@@ -1,27 +1,24 @@
-"""One greedy and eight sampled attempts at each problem, on which any way of voting can be replayed."""
+"""One greedy and eight sampled attempts at each problem, on which any way of voting can be counted."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lrs.core.trace import Scorer, Watch
+from lrs.engines.protocol import Completion
 from lrs.engines.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
 from lrs.voting.tally import SAMPLES, UNWEIGHTED, Ballot, Policy, Tally, settle
 
-SIGNALS = {"latent": "reward", "confidence": "confidence"}
+MARGINS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0, 1.25, 1.5, 2.0)
+SIGNALS: dict[str, Callable[[Completion], list[float]]] = {
+    "latent": lambda attempt: attempt.reward,
+    "confidence": lambda attempt: (attempt.confidence or [])[: len(attempt.reward)],  # the same tokens as the reward's
+}
 """the per-token signal that each voting arm weighs by"""
-
-
-class Attempt(NamedTuple):
-    answer: str | None
-    is_right: bool
-    tokens: int
-    signals: dict[str, list[float]]
-    in_scope: bool = True
 
 
 class Outcomes(NamedTuple):
@@ -31,57 +28,52 @@ class Outcomes(NamedTuple):
     tokens: NDArray[np.int_]
 
 
-class Pool:
-    def __init__(self, respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> None:
-        def dialogue(question: str) -> Dialogue:
+class Pool(NamedTuple):
+    """A row per problem, and a column per attempt. Attempt 0 is the greedy one."""
+
+    attempts: list[list[Completion]]
+    answers: list[list[str | None]]
+    right: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> Pool:
+        def dialogue(question: str) -> Dialogue[list[Completion]]:
             chat = respondent.prompt.chat(question)
             (greedy,) = yield Ask(chat, is_plain=True)
-            in_scope = greedy.steering["in_scope"]
-            completions = [greedy, *(yield Ask(chat, RETRY_TEMPERATURE, SAMPLES, is_plain=not in_scope))]
-            rows = [[c.text, c.truncated, c.tokens, c.steering["reward"], c.confidence] for c in completions]
-            return {"attempts": rows, "in_scope": in_scope}
+            return [greedy, *(yield Ask(chat, RETRY_TEMPERATURE, SAMPLES, is_plain=not greedy.in_scope))]
 
-        records = respondent.run("attempts", SAMPLES, [problem.text for problem in problems], dialogue)
-        self.attempts = [
-            [
-                Attempt(
-                    None if truncated else grader.stated_answer(text, problem.text),
-                    grader(text, problem.answer, truncated).correct,
-                    tokens,
-                    {"reward": reward, "confidence": confidence[: len(reward)]},  # the same tokens as the reward's
-                    record["in_scope"],
-                )
-                for text, truncated, tokens, reward, confidence in record["attempts"]
-            ]
-            for problem, record in zip(problems, records, strict=True)
-        ]
+        attempts = respondent.run("attempts", [problem.text for problem in problems], dialogue, 1 + SAMPLES)
+        rows = list(zip(problems, attempts, strict=True))
+        answers = [[None if a.truncated else grader.stated_answer(a.text, p.text) for a in row] for p, row in rows]
+        right = [[grader(a.text, p.answer, a.truncated).correct for a in row] for p, row in rows]
+        return cls(attempts, answers, np.array(right))
 
     def policies(self, policy: Policy) -> list[Policy]:
         """The one that each problem is voted by."""
         return [policy if row[0].in_scope else UNWEIGHTED for row in self.attempts]
 
     def outcomes(self, tallies: Sequence[Tally]) -> Outcomes:
-        winners = zip(self.attempts, (tally.winner() for tally in tallies), strict=True)
-        right = [winner is not None and attempts[winner.attempt].is_right for attempts, winner in winners]
+        winners = enumerate(tally.winner() for tally in tallies)
+        right = [winner is not None and self.right[problem, winner.attempt] for problem, winner in winners]
         return Outcomes(np.array(right), np.array([tally.tokens for tally in tallies]))
 
     def majority(self, chosen: range = range(1, 1 + SAMPLES)) -> Outcomes:
-        """An unweighted vote among the chosen attempts that finished. Attempt 0 is the greedy one."""
-        return self.outcomes(
-            [Tally(Ballot(row[i].answer, 1, row[i].tokens, i) for i in chosen) for row in self.attempts]
-        )
+        """An unweighted vote among the chosen attempts that finished."""
+        rows = zip(self.answers, self.attempts, strict=True)
+        return self.outcomes([Tally(Ballot(said[i], 1, row[i].tokens, i) for i in chosen) for said, row in rows])
 
 
-class Replay:
-    """What a settled vote on one signal would have done, to the token."""
+class Recount:
+    """What a settled vote on one arm's signal would have done, to the token."""
 
-    def __init__(self, pool: Pool, signal: str, weighing: Policy, watcher: Scorer) -> None:
-        self.pool = pool
+    def __init__(self, pool: Pool, arm: str, weighing: Policy, scorer: Scorer) -> None:
+        # An engine drops attempts by the bundle's own score, so the latent arm must too.
+        self.pool, signal, watcher = pool, SIGNALS[arm], scorer if arm == "latent" else weighing.weigher
         self.ballots = [
-            [Ballot(a.answer, weigher.weight(a.signals[signal], i), a.tokens, i) for i, a in enumerate(row)]
-            for row, weigher in zip(pool.attempts, pool.policies(weighing), strict=True)
+            [Ballot(answers[i], weigher.weight(signal(a), i), a.tokens, i) for i, a in enumerate(row)]
+            for row, answers, weigher in zip(pool.attempts, pool.answers, pool.policies(weighing), strict=True)
         ]
-        self.lows = [[_lowest_so_far(a.signals[signal], watcher) for a in row[1:]] for row in pool.attempts]
+        self.lows = [[_lowest_so_far(signal(a), watcher) for a in row[1:]] for row in pool.attempts]
         self._cut: dict[float, list[list[Ballot]]] = {}
 
     def _after_drops(self, stop_below: float) -> list[list[Ballot]]:

@@ -1,4 +1,4 @@
-"""A weighted vote that stops once it is settled. Live solving and replays of stored attempts share it."""
+"""A weighted vote that stops once it is settled. Live solving and recounts of stored attempts share it."""
 
 from collections import defaultdict
 from collections.abc import Iterable

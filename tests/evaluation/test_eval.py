@@ -9,9 +9,10 @@ import lrs
 from lrs.core.reference import reference_step
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
+from lrs.engines.session import Session
 from lrs.evaluation.arms import Runner, scrambled
 from lrs.evaluation.check import check_step
-from lrs.jobs.tuning.halving import tune
+from lrs.jobs.tuning.halving import choose_settings
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import problem_key, read_problems
 from tests import tiny
@@ -70,7 +71,7 @@ def test_further_arms_a_report_and_a_rerun_that_generates_nothing(evaluate, tmp_
     assert result["arms"]["<b>"]["steered_lead"]["gain"] == 0
     assert json.loads((tmp_path / "out/report.json").read_text()) == result
     assert "b" not in tags((tmp_path / "out/report.html").read_text())
-    monkeypatch.delattr(EngineOptions, "open")
+    monkeypatch.delattr(Session, "engine")
     assert evaluate(*flags) == result
 
 
@@ -89,7 +90,7 @@ def test_tuning_gives_a_verdict_and_steers_only_where_a_gain_is_shown(lab, bundl
     problems = [replace(problem, answer=group[0].text) for problem, group in zip(problems, base, strict=True)]
     grader = Grader(lambda text, answer: (text == answer) == prefers_base)
 
-    tuned = tune(bundle, Runner(str(lab.path), options, sampling, grader), problems)
+    tuned = choose_settings(bundle, Runner(Session(lab.path, device="cpu"), sampling, grader), problems)
 
     assert (tuned.steering["verdict"], tuned.settings.mode) == (verdict, mode)
     assert len(tuned.seen_problems) == tuned.steering["problems"] == 80

@@ -2,14 +2,19 @@ import numpy as np
 import pytest
 
 from lrs.engines.protocol import Completion
-from lrs.evaluation.arms import is_looping
-from lrs.evaluation.verdict import Tried, judge
+from lrs.evaluation.arms import Answers, is_looping
+from lrs.evaluation.verdict import judge
+
+OUTCOMES = {"r": "correct", "w": "wrong", "c": "truncated", "l": "truncated"}
+COMPLETIONS = {
+    letter: Completion("and " * (99 if letter == "l" else 1), letter in "cl", 99, steering={"in_scope": True})
+    for letter in OUTCOMES
+}
 
 
 def arm(answers):
     """One letter a problem: right, wrong, cut off, or looping."""
-    letters = np.array(list(answers))[:, None]
-    return Tried(letters == "r", np.isin(letters, ["c", "l"]), letters == "l", letters != "")
+    return Answers([[COMPLETIONS[letter]] for letter in answers], np.array([[OUTCOMES[letter]] for letter in answers]))
 
 
 @pytest.mark.parametrize(

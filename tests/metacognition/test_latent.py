@@ -1,7 +1,6 @@
 """Settled votes, `stop_below` and their thresholds, on a real tiny model."""
 
 from dataclasses import asdict, replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,11 +15,11 @@ from lrs.core.trace import GRACE_TOKENS, Scorer
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.protocol import Completion, Sampling
 from lrs.engines.respondent import Ask
-from lrs.jobs.solve import latent
 from lrs.jobs.tuning import thresholds
-from lrs.metacognition.forms import OneOf, Probability, Text, fill, read
+from lrs.metacognition.forms import fill, free_text, one_of, probability, read
 from lrs.tasks.grading import Grader
-from lrs.voting.pool import Attempt, Pool, Replay
+from lrs.voting.live import latent
+from lrs.voting.pool import Pool, Recount
 from lrs.voting.tally import Ballot, Policy, Tally, settle
 from tests import tiny
 
@@ -72,21 +71,23 @@ def test_stop_below_cuts_each_row_where_its_score_first_falls_in_both_loops():
 
 def invented_pool(informative, problems=150):
     """Attempts that are right four times in ten. Only an informative reward knows which."""
-    chance, pool = np.random.default_rng(0), Pool.__new__(Pool)
+    chance = np.random.default_rng(0)
 
     def attempt():
         is_right, tokens = bool(chance.random() < 0.4), int(chance.integers(20, 60))
         logits = chance.normal((2 * is_right - 1) * informative + chance.normal(), 1, tokens - 1)
-        signals = {"reward": torch.tensor(logits).sigmoid().tolist(), "confidence": chance.random(tokens - 1).tolist()}
-        return Attempt("1" if is_right else str(chance.integers(2, 5)), is_right, tokens, signals)
+        steering = {"reward": torch.tensor(logits).sigmoid().tolist(), "in_scope": True}
+        confidence, text = chance.random(tokens - 1).tolist(), "1" if is_right else str(chance.integers(2, 5))
+        return Completion(text, False, tokens, steering=steering, confidence=confidence)
 
-    pool.attempts = [[attempt() for _ in range(9)] for _ in range(problems)]
-    return pool
+    attempts = [[attempt() for _ in range(9)] for _ in range(problems)]
+    answers = [[attempt.text for attempt in row] for row in attempts]
+    return Pool(attempts, answers, np.array(answers) == "1")
 
 
 def test_thresholds_use_a_signal_that_knows_and_ignore_one_at_chance():
-    pool, bundle = invented_pool(informative=1), SimpleNamespace(scorer=Scorer())
-    ours, blind = (thresholds._choose(pool, arm, bundle) for arm in ("latent", "confidence"))
+    pool = invented_pool(informative=1)
+    ours, blind = (thresholds._choose(pool, arm, Scorer()) for arm in ("latent", "confidence"))
     accuracy, tokens = np.mean(pool.majority(), axis=1)
     assert ours["accuracy"] > accuracy > blind["accuracy"] and ours["tokens"] <= thresholds.TOKEN_BUDGET * tokens
     weigher = blind["policy"]["weigher"]
@@ -97,42 +98,42 @@ def test_thresholds_use_a_signal_that_knows_and_ignore_one_at_chance():
         0,
     )
     policy = Policy.of(ours["policy"])
-    tallies = Replay(pool, "reward", policy, Scorer()).tallies(policy)
+    tallies = Recount(pool, "latent", policy, Scorer()).tallies(policy)
     assert np.mean(list(map(policy.confidence, tallies))) == pytest.approx(
         pool.outcomes(tallies).right.mean(), abs=0.05
     )
 
 
 @pytest.mark.parametrize("most_dropped", [None, 2])
-def test_a_replay_spends_what_live_solving_does(most_dropped):
+def test_a_recount_spends_what_live_solving_does(most_dropped):
     pool, dropped = invented_pool(informative=1, problems=40), []
     policy = Policy(Scorer(), 0.3, margin=1.2, stop_below=0.3, most_dropped=most_dropped)
-    for attempts, tally in zip(pool.attempts, Replay(pool, "reward", policy, Scorer()).tallies(policy), strict=True):
+    for attempts, tally in zip(pool.attempts, Recount(pool, "latent", policy, Scorer()).tallies(policy), strict=True):
         dialogue, reply = latent("Q", PromptStyle(), policy, Grader()), None
         with pytest.raises(StopIteration) as end:
             for attempt in [*attempts, None]:
-                ask, rewards = dialogue.send(reply), attempt.signals["reward"]
+                ask, rewards = dialogue.send(reply), attempt.reward
                 falls = (n for n in range(GRACE_TOKENS, len(rewards)) if Scorer()(rewards[:n]) < ask.stop_below)
                 kept = rewards[: next(falls, None)]
                 is_cut = len(kept) < len(rewards)
                 reply = [
                     Completion(
-                        attempt.answer,
+                        attempt.text,
                         is_cut,
                         len(kept) + 1,
                         steering={"reward": kept, "dropped": is_cut, "in_scope": True},
                     )
                 ]
         live = end.value.value
-        assert (live["tokens"], live["answer"]) == (tally.tokens, tally.winner().answer)
-        dropped.append(live["dropped"])
+        assert (live.tokens, live.answer) == (tally.tokens, tally.winner().answer)
+        dropped.append(live.dropped)
     assert sum(dropped) > 20 and (max(dropped) == 2 if most_dropped else max(dropped) > 2)
 
 
 def test_tune_solve_abstain_and_compare_from_the_command_line(cli, lab, tmp_path):
     lrs.save(tiny.bundle(lab.model), tmp_path / "bundle")
     others = ["--bundle", tmp_path / "bundle", "--problems", lab.folder / "others.jsonl", *lab.flags[4:-2]]
-    with pytest.raises(SystemExit, match="lrs tune --voting score"):
+    with pytest.raises(SystemExit, match="tune it with --voting score"):
         cli("solve", *others)
     cli("tune", "--bundle", tmp_path / "bundle", *lab.flags[2:-2])
 
@@ -146,7 +147,7 @@ def test_tune_solve_abstain_and_compare_from_the_command_line(cli, lab, tmp_path
     assert list(arms) == ["greedy", "majority", "confidence", "latent"] and (tmp_path / "out/comparison.html").exists()
     assert arms["greedy"]["accuracy"] == cli("eval", *others, "--arms", "base")["arms"]["base"]["accuracy"]
     assert arms["greedy"]["tokens"] <= arms["latent"]["tokens"] <= arms["confidence"]["tokens"]
-    with pytest.raises(SystemExit, match="lrs tune --voting steer"):
+    with pytest.raises(SystemExit, match="tune it with --voting steer"):
         cli("solve", *others, "--steer")
     with lrs.Respondent(tmp_path / "bundle", max_tokens=40) as respondent:
         assert asdict(lrs.solve("Why?", respondent, attempts=1))["attempts"] == 1
@@ -155,19 +156,19 @@ def test_tune_solve_abstain_and_compare_from_the_command_line(cli, lab, tmp_path
 def test_a_rerun_keeps_no_score_of_another_scorer(lab, tmp_path):
     def dialogue(question):
         (reply,) = yield Ask(PromptStyle().chat(question))
-        return {"score": reply.steering["score"]}
+        return reply.steering["score"]
 
     def score(bias):
         bundle = replace(tiny.bundle(lab.model), scorer=Scorer(bias=bias))
         with lrs.Respondent(bundle, str(lab.path), max_tokens=8, out=tmp_path) as respondent:
-            return respondent.run("scores", None, ["Why?"], dialogue)[0]["score"]
+            return respondent.run("scores", ["Why?"], dialogue, 1)[0]
 
     assert score(0) < score(1)
 
 
 def test_a_small_real_model_fills_a_form_in_a_batch_with_free_text():
-    form = {"city": Text("a name", 20), "chance": Probability("0 to 1"), "sure": OneOf(["YES", "NO"])}
+    form = {"city": free_text("a name", 20), "chance": probability("0 to 1"), "sure": one_of(["YES", "NO"])}
     ask = next(fill(PromptStyle().opening(), "What is the capital of France?", form))
-    engine = lrs.Respondent(model=MODEL).options.open(MODEL)
+    engine = lrs.Respondent(model=MODEL).session.engine()
     filled, free = engine.generate([ask.chat, PromptStyle().chat("Say hello.")], Sampling(50, 0.7, samples=2))
     assert all(read(form, reply.text) for reply in filled) and not any(reply.text.startswith("{") for reply in free)

@@ -9,8 +9,8 @@ import torch
 import lrs
 from lrs.core.reference import reference_step
 from lrs.core.trace import Scorer
-from lrs.jobs.tuning.thresholds import stored_policy
 from lrs.training.store import StoredTrace, TraceStore
+from lrs.voting.live import stored_policy
 from tests import tiny
 
 FIRST, SECOND = (Path(__file__).parent / version for version in "12")

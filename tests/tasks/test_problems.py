@@ -115,7 +115,7 @@ def test_gpqa_options_are_shuffled_and_the_letter_follows_the_right_one(tmp_path
         ("a.jsonl", LINES + '{"problem": "x", "answer": null}', "line 3: the answer is empty"),
         ("a.jsonl", LINES + "7", "line 3: this is not an object"),
         ("a.jsonl", '{"problem": "x", "answer": [1, 2]}', "line 1: expected one text"),
-        ("a.jsonl", '{"problem": "x", "prompt": "y", "answer": 1}', "problem and prompt differ.*--problem-column"),
+        ("a.jsonl", '{"problem": "x", "prompt": "y", "answer": 1}', "problem and prompt differ.*`problem_column`"),
         ("a.csv", "problem,answer\nx,1\n\nOne, two?,3\n", "line 4: it has more cells"),
         ("a.csv", 'problem,answer\nx,1\n"open,2\ny,3\n', "line 3: a quotation mark"),
         ("a.csv", "problem;answer\nx;1,250\n", "line 2: .*decimal comma"),
@@ -142,7 +142,7 @@ def test_malformed_input_is_reported_with_its_place(tmp_path, name, text, cause)
 
 def test_a_system_message_is_not_left_out_in_silence(tmp_path):
     row = {"prompt": [{"role": "system", "content": "Be brief."}, USER], "answer": 5}
-    with pytest.warns(LRSWarning, match="--system"):
+    with pytest.warns(LRSWarning, match="`system`"):
         assert read(tmp_path, "a.jsonl", json.dumps(row)) == [Problem("Q", "5")]
 
 

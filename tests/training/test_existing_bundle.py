@@ -8,7 +8,7 @@ import torch
 
 import lrs
 from lrs.evaluation.arms import Runner
-from lrs.jobs import fit
+from lrs.jobs.tuning import tune as tuning
 from tests import tiny
 from tests.synthetic import paper_network
 from tests.training.common import SMALL, contents, write_rows
@@ -91,12 +91,16 @@ def test_tuning_one_kind_of_voting_keeps_the_other(cli, lab, done):
 
 def test_tuning_on_a_store_uses_the_flags_and_keeps_the_split(cli, lab, done, monkeypatch, tmp_path):
     trials = []
-    monkeypatch.setattr(fit, "tune_on", lambda given, voting: trials.extend(given) or given[0].bundle)
+    monkeypatch.setattr(tuning, "best_of", lambda given, voting: trials.extend(given) or given[0].bundle)
     tune = ["tune", "--bundle", done, "--grader", lab.grader, "--traces"]
     cli(*tune, f"{done}.traces")
     cli(*tune, f"{done}.traces", "--model", "copy", "--max-tokens", 7, "--temperature", 0.5, "--seed", 3)
     plain, changed = trials
-    assert (plain.runner.model, plain.runner.sampling.max_tokens, changed.runner.model) == (str(lab.path), 40, "copy")
+    assert (plain.runner.session.name, plain.runner.sampling.max_tokens, changed.runner.session.name) == (
+        str(lab.path),
+        40,
+        "copy",
+    )
     assert changed.runner.sampling == replace(plain.runner.sampling, max_tokens=7, temperature=0.5, seed=3)
     assert changed.validation == plain.validation
 

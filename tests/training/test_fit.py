@@ -5,7 +5,7 @@ import torch
 
 import lrs
 from lrs.engines.hf.signature import signature_of
-from lrs.jobs import fit
+from lrs.jobs.tuning import tune as tuning
 from lrs.tasks.problems import problem_key, read_problems
 from lrs.training.corpus import Corpus, choose_validation
 from lrs.training.store import TraceStore
@@ -86,8 +86,11 @@ def test_among_tuned_layers_the_larger_gain_wins_at_a_bar_that_counts_them_all(c
         steering = tuned.steering | {"gain": float(bundle.layer == winner)}
         return replace(tuned.with_settings(mode="score"), validation=tuned.validation | {"steering": steering})
 
-    tune, quick = fit.tune, [*SMALL, "--guide-passes", 0, "--voting", "none", "--traces", tmp_path / "traces"]
-    monkeypatch.setattr(fit, "tune", rigged)
+    tune, quick = (
+        tuning.choose_settings,
+        [*SMALL, "--guide-passes", 0, "--voting", "none", "--traces", tmp_path / "traces"],
+    )
+    monkeypatch.setattr(tuning, "choose_settings", rigged)
     for winner in (1, 3):
         printed = cli("fit", *lab.flags, *quick, "--layers", 1, 3, "--out", tmp_path / f"bundle-{winner}")
         assert (printed["layer"], printed["validation"]["steering"]["candidates"]) == (winner, 8)

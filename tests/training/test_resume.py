@@ -23,7 +23,7 @@ import os, re, signal, sys
 import lrs.files
 from lrs.cli.main import main
 
-write = lrs.files._write_synced
+write, add = lrs.files._write_synced, lrs.files.Journal.add
 
 def write_then_die(path, content):
     is_last = re.search(sys.argv[1], str(path)) and not seen.append(path) and len(seen) == int(sys.argv[2])
@@ -31,8 +31,12 @@ def write_then_die(path, content):
     if is_last:
         os.kill(os.getpid(), signal.SIGKILL)
 
+def add_then_die(journal, key, record):
+    add(journal, key, record)
+    write_then_die(journal._path, journal._path.read_bytes())
+
 seen = []
-lrs.files._write_synced = write_then_die
+lrs.files._write_synced, lrs.files.Journal.add = write_then_die, add_then_die
 main(sys.argv[3:])
 """
 

@@ -11,7 +11,9 @@ import safetensors.torch
 import torch
 
 import lrs
+from lrs.engines.hf.engine import HFEngine
 from lrs.engines.options import EngineOptions
+from lrs.engines.session import Session
 from lrs.locks import locked
 from lrs.training.store import TraceStore
 from tests import tiny
@@ -81,11 +83,11 @@ def test_fit_redoes_every_kind_of_damaged_work_and_ends_with_the_same_bundle(cli
         "checkpoints/SAE-*",
         "checkpoints/reward-*",
         "steered-*/shard-*",
-        "answers/*.json",
-        "answers/attempts-*",
+        "answers/answers-*",
+        "answers/scope-*",
     ]
     damaged = [min(store.glob(pattern)) for pattern in patterns]
-    for path, damage in zip(damaged, (cut, flip, flip, cut, flip), strict=True):
+    for path, damage in zip(damaged, (cut, flip, flip, flip, flip), strict=True):
         damage(path)
     flip(done / "weights.safetensors")
     with pytest.warns(lrs.LRSWarning) as warned:
@@ -99,12 +101,13 @@ def test_damaged_text_from_another_engine_is_generated_again(cli, lab, collected
     monkeypatch.setattr(
         EngineOptions, "open", lambda _, *rest: opened.append(1) or open_engine(EngineOptions(device="cpu"), *rest)
     )
+    monkeypatch.setattr(HFEngine, "serves", lambda *arguments: True, raising=False)
     command = ["collect", *lab.flags, "--engine", "vllm", "--out", tmp_path / "traces"]
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(TraceStore, "write", lambda *arguments: 1 / 0)
         cli(*command)
-    cut(tmp_path / "traces/shard-00001.json")
-    with pytest.warns(lrs.LRSWarning, match="shard-00001.json is damaged"):
+    flip(next(tmp_path.glob("traces/shard-00001/*")))
+    with pytest.warns(lrs.LRSWarning, match="shard-00001/.* is damaged"):
         cli(*command)
     assert list(TraceStore(tmp_path / "traces").traces()) == list(TraceStore(collected).traces()) and len(opened) == 2
 
@@ -135,7 +138,7 @@ def test_kept_answers_serve_only_the_same_weights(cli, lab, fitted, tmp_path, mo
     problems = ["--problems", lab.folder / "others.jsonl", "--limit", 2, *lab.flags[4:-2]]
     arguments = [command, "--bundle", fitted, "--model", model, *problems, "--out", tmp_path / "out"]
     first = cli(*arguments)
-    monkeypatch.setattr(EngineOptions, "open", lambda *arguments: pytest.fail("generates again"))
+    monkeypatch.setattr(Session, "engine", lambda *arguments: pytest.fail("generates again"))
     assert cli(*arguments) == first
     nudge(model)
     with pytest.raises(pytest.fail.Exception, match="generates again"):

@@ -1,7 +1,5 @@
 """What a model's config says about how it may be run."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A KV cache that is written in place and sheds finished rows cheaply."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

@@ -1,7 +1,5 @@
 """How many sequences fit in memory at once."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

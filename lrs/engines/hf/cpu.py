@@ -1,7 +1,5 @@
 """Faster bf16 decoding on CPUs, for models that we load ourselves."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

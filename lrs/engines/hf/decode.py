@@ -1,7 +1,5 @@
 """A lean decode loop for models with plain attention: one prefill per prompt, and finished rows are dropped."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -1,18 +1,15 @@
 """The Transformers engine: batched generation that can steer and record hidden states."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 from transformers import PreTrainedModel
 
 from lrs.core.bundle import Bundle
@@ -21,7 +18,7 @@ from lrs.core.settings import Settings
 from lrs.engines.hf.architecture import has_plain_attention, info_of, rope_limit
 from lrs.engines.hf.capacity import Capacity
 from lrs.engines.hf.decode import decode
-from lrs.engines.hf.grammar import Grammars, Vocabulary
+from lrs.engines.hf.grammar import Grammars
 from lrs.engines.hf.sampler import Sampler
 from lrs.engines.hf.signature import check_bundle
 from lrs.engines.hf.states import decoder_layer, layer_states
@@ -31,6 +28,7 @@ from lrs.engines.layers import tapped
 from lrs.engines.protocol import Completion, Recording, Sampling
 from lrs.engines.replies import read_reply
 from lrs.errors import LRSError
+from lrs.progress import Progress, unwatched
 
 
 class HFEngine:
@@ -44,21 +42,26 @@ class HFEngine:
         batch_size: int | None = None,
         recording: Recording | None = None,
     ) -> None:
-        self.model, self.tokenizer, self.bundle = model, tokenizer, bundle
-        self.batch_size, self.recording = batch_size, recording
-        if bundle is not None:
-            check_bundle(model, bundle)
-        if recording is not None:  # refuses a layer that cannot be read, before any work is done
-            layer_states(model, recording.layer, [[1, 1, 1]])
+        self.model, self.tokenizer, self.batch_size = model, tokenizer, batch_size
+        self.bundle: Bundle | None = None
+        self.use(bundle, recording)
         configured = model.generation_config.eos_token_id
         stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
         self.stop_ids = [token for token in stops if token is not None]
 
+    def use(self, bundle: Bundle | None, recording: Recording | None = None) -> Self:
+        if bundle is not None and bundle is not self.bundle:
+            check_bundle(self.model, bundle)
+        if recording is not None:  # refuses a layer that cannot be read, before any work is done
+            layer_states(self.model, recording.layer, [[1, 1, 1]])
+        self.bundle, self.recording = bundle, recording
+        return self
+
     def generate(
-        self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None
+        self, chats: Sequence[Chat], sampling: Sampling, steering: Settings | None = None, done: Progress = unwatched
     ) -> list[list[Completion]]:
         prompts = [chat.token_ids(self.tokenizer) for chat in chats]
-        return self.complete(prompts, sampling, steering, [chat.schema for chat in chats])
+        return self.complete(prompts, sampling, steering, [chat.schema for chat in chats], done)
 
     def complete(
         self,
@@ -66,6 +69,7 @@ class HFEngine:
         sampling: Sampling,
         steering: Settings | None = None,
         all_schemas: Sequence[dict[str, Any] | None] = (),
+        done: Progress = unwatched,
     ) -> list[list[Completion]]:
         """`generate` for prompts that are already tokens."""
         if not prompts:
@@ -74,10 +78,11 @@ class HFEngine:
         batches, sampling = self._plan(prompts, sampling)
         generator = torch.Generator(self.model.device).manual_seed(sampling.seed)
         grouped: list[list[Completion]] = [[] for _ in prompts]
-        for indices in tqdm(batches, unit="batch", leave=False, mininterval=1, disable=len(batches) == 1):
+        for indices in batches:
             schemas = [all_schemas[index] for index in indices] if all_schemas else []
             grammars = Grammars(self._vocabulary, schemas, sampling.samples) if any(schemas) else None
-            batch = self._run_batch([prompts[index] for index in indices], sampling, steering, generator, grammars)
+            sampler = Sampler(len(indices), sampling, self.stop_ids, generator, grammars, done)
+            batch = self._run_batch([prompts[index] for index in indices], sampler, steering)
             for row, completion in enumerate(batch):
                 grouped[indices[row // sampling.samples]].append(completion)
         return grouped
@@ -86,8 +91,11 @@ class HFEngine:
         """Nothing runs outside this process."""
 
     @functools.cached_property
-    def _vocabulary(self) -> Vocabulary:
-        return Vocabulary(self.tokenizer, self.model.config.get_text_config(decoder=True).vocab_size, self.stop_ids[-1])
+    def _vocabulary(self) -> Any:
+        from llguidance.hf import from_tokenizer
+
+        size = max(self.model.config.get_text_config(decoder=True).vocab_size, len(self.tokenizer))
+        return from_tokenizer(self.tokenizer, size, self.stop_ids[-1])
 
     @property
     def context(self) -> float:
@@ -125,28 +133,21 @@ class HFEngine:
             batches += [group[start : start + size] for start in range(0, len(group), size)]
         return batches, sampling
 
-    def _run_batch(
-        self,
-        prompts: list[list[int]],
-        sampling: Sampling,
-        steering: Settings | None,
-        generator: torch.Generator,
-        grammars: Grammars | None,
-    ) -> list[Completion]:
+    def _run_batch(self, prompts: list[list[int]], sampler: Sampler, steering: Settings | None) -> list[Completion]:
         if steering is not None and self.bundle is None:
             raise LRSError("this engine has no bundle, so it cannot steer or score")
         bundle = self.bundle if steering is not None and steering.mode != "off" else None
         if bundle and steering:
             bundle.settings_for(asdict(steering))  # refuses to steer past a missing scope gate
-        model, recording = self.model, self.recording
+        model, recording, sampling = self.model, self.recording, sampler.sampling
         if bundle and recording and recording.layer != bundle.layer:
             raise LRSError(f"cannot record layer {recording.layer} while steering layer {bundle.layer}")
-        sampler = Sampler(len(prompts), sampling, self.stop_ids, generator, grammars)
         ids, longest, reader = sampler.ids, max(map(len, prompts)), bundle or recording
         tap = Tap(bundle, steering, len(ids), longest, info_of(model.config).hidden_size, recording is not None)
         loop = decode if has_plain_attention(model, longest + sampling.max_tokens) else decode_stock
         with tapped(decoder_layer(model, reader.layer), tap.after_layer) if reader else nullcontext():
             loop(model, prompts, sampler, tap)
+        sampler.count_running(0)
 
         states: Sequence[Tensor | None] = [None] * len(ids)
         if recording:

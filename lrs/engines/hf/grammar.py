@@ -1,7 +1,5 @@
 """Structured output: llguidance masks each row's logits to its chat's JSON Schema."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -16,29 +14,21 @@ from lrs.errors import LRSError
 LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Vocabulary:
-    """A tokenizer as llguidance reads it, which is slow to build."""
+def _matcher(vocabulary: Any, schema: str) -> Any:
+    from llguidance import LLMatcher
 
-    def __init__(self, tokenizer: Any, size: int, stop_id: int) -> None:
-        from llguidance.hf import from_tokenizer
-
-        self.tokens = from_tokenizer(tokenizer, max(size, len(tokenizer)), stop_id)
-
-    def matcher(self, schema: str) -> Any:
-        from llguidance import LLMatcher
-
-        matcher = LLMatcher(self.tokens, LLMatcher.grammar_from_json_schema(schema, LAYOUT), log_level=0)
-        if matcher.is_error():
-            raise LRSError(f"this JSON Schema cannot be enforced: {matcher.get_error():.200}")
-        return matcher
+    matcher = LLMatcher(vocabulary, LLMatcher.grammar_from_json_schema(schema, LAYOUT), log_level=0)
+    if matcher.is_error():
+        raise LRSError(f"this JSON Schema cannot be enforced: {matcher.get_error():.200}")
+    return matcher
 
 
 class Grammars:
     """Where each sequence of a batch stands in its schema."""
 
-    def __init__(self, vocabulary: Vocabulary, schemas: Sequence[dict[str, Any] | None], samples: int) -> None:
+    def __init__(self, vocabulary: Any, schemas: Sequence[dict[str, Any] | None], samples: int) -> None:
         texts = [json.dumps(schema) if schema else None for schema in schemas]
-        fresh = {text: vocabulary.matcher(text) for text in set(texts) if text}
+        fresh = {text: _matcher(vocabulary, text) for text in set(texts) if text}
         self.matchers = [fresh[text].deep_copy() if text else None for text in texts for _ in range(samples)]
 
     def allowed(self, sequences: Tensor, logits: Tensor) -> Tensor:

@@ -1,7 +1,5 @@
 """A cache that outlives a steered call holds steered states, where a cold run would read that text as a prompt."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable
 from contextlib import suppress

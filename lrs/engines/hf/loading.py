@@ -1,7 +1,5 @@
 """Loading a model, its config and its tokenizer by name, with errors that name the cause."""
 
-from __future__ import annotations
-
 import json
 from contextlib import suppress
 from pathlib import Path

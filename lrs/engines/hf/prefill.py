@@ -3,8 +3,6 @@
 For models with plain attention only: padding ends up in the midst of a row.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,9 +1,7 @@
 """Choosing each next token of a batch, in the same way whichever loop runs the model."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,14 +10,7 @@ from transformers import TopPLogitsWarper
 from lrs.core.site import top_probability
 from lrs.engines.hf.grammar import Grammars
 from lrs.engines.protocol import Sampling
-
-
-class Tokens(NamedTuple):
-    """One new token of each sequence that is still running."""
-
-    ids: Tensor
-    confidence: Tensor
-    finished: Tensor
+from lrs.progress import Progress
 
 
 class Sampler:
@@ -32,15 +23,21 @@ class Sampler:
         stop_ids: Sequence[int],
         generator: torch.Generator,
         grammars: Grammars | None,
+        done: Progress,
     ) -> None:
         self.sampling, self.generator, self.grammars = sampling, generator, grammars
         self.stops = torch.tensor(stop_ids, dtype=torch.long, device=generator.device)
         self.ids: list[list[int]] = [[] for _ in range(prompts * sampling.samples)]
         self.confidences: list[list[float]] = [[] for _ in self.ids]
-        self.steps = 0
+        self.steps, self._running, self._done = 0, len(self.ids), done
 
-    def next_tokens(self, sequences: Tensor, logits: Tensor) -> Tokens:
-        """`sequences` says which sequence each row of `logits` is."""
+    def count_running(self, running: int) -> None:
+        self._done(self._running - running)
+        self._running = running
+
+    def next_tokens(self, sequences: Tensor, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's new token, its confidence, and whether it has finished. `sequences` says whose each row is."""
+        self.count_running(len(sequences))
         logits = logits.float()
         ids = self._choose(self.grammars.allowed(sequences, logits) if self.grammars else logits)
         if self.grammars:
@@ -50,7 +47,7 @@ class Sampler:
             self.ids[sequence].append(token)
             self.confidences[sequence].append(confidence)
         self.steps += 1
-        return Tokens(ids, confidences, torch.isin(ids, self.stops) | (self.steps == self.sampling.max_tokens))
+        return ids, confidences, torch.isin(ids, self.stops) | (self.steps == self.sampling.max_tokens)
 
     def _choose(self, logits: Tensor) -> Tensor:
         if self.sampling.temperature == 0:

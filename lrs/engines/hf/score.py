@@ -1,7 +1,5 @@
 """`lrs.score`: the rewards of existing text."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from typing import NamedTuple

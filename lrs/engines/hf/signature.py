@@ -1,7 +1,5 @@
 """Taking a Transformers model's signature, and holding it against a bundle's."""
 
-from __future__ import annotations
-
 import weakref
 from contextlib import ExitStack
 from typing import Any

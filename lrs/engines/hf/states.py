@@ -1,7 +1,5 @@
 """Hidden states of existing text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any

@@ -1,7 +1,5 @@
 """`lrs.steer`: steering around the user's own call to `generate()`."""
 
-from __future__ import annotations
-
 import os
 import threading
 import warnings

@@ -1,7 +1,5 @@
 """Steering one batch, for both `lrs.steer` and the engine: the scope gate, the step, `stop_below` and the traces."""
 
-from __future__ import annotations
-
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Decoding by Transformers' own `generate()` and caches, for every model that our lean loop does not take."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

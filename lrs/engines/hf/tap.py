@@ -1,7 +1,5 @@
 """What the engine does after one layer, in each step of one batch: it records states, then steers."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

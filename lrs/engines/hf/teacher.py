@@ -1,7 +1,5 @@
 """The logits of given answers while their states are corrected, with gradients for the correction."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

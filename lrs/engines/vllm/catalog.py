@@ -1,7 +1,5 @@
 """The bundles that an engine serves, and what a request asks of them. Needs no weights."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple

@@ -6,8 +6,6 @@ of token `i - 1`, which the step read. The first step reads the prompt, which ha
 its gate is set if the request is out of scope.
 """
 
-from __future__ import annotations
-
 import math
 import struct
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """The front end: refuses bad settings at admission, and puts results on finished outputs."""
 
-from __future__ import annotations
-
 import functools
 from array import array
 from collections.abc import Iterator

@@ -3,8 +3,6 @@
 To move to another vLLM, start from the failures of `tests/vllm/test_contract.py`.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import pkgutil

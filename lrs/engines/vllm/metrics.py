@@ -1,7 +1,5 @@
 """Prometheus metrics, counted as each sequence ends. They exist only once a bundle is served."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The entry point. vLLM runs it in every process of every user, so it only adds the flag."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

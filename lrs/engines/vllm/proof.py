@@ -1,7 +1,5 @@
 """What a worker proves before it serves: that the op runs, on the right tensor of the right model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

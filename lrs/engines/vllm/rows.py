@@ -6,8 +6,6 @@ The scope gate decides on the device, and the host never waits for it. Until its
 the scheduler, a step or two later, the device turns a request's row off by itself.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """The engine core: keeps steered KV blocks private, and carries each request's history and results."""
 
-from __future__ import annotations
-
 import functools
 import uuid
 from array import array

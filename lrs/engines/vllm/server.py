@@ -1,7 +1,5 @@
 """The HTTP server: a 400 for bad settings before a stream starts, and results in every API's replies."""
 
-from __future__ import annotations
-
 import functools
 import json
 from typing import Any

@@ -1,7 +1,5 @@
 """Start-up: open the bundles, refuse what cannot be steered, and put our classes in vLLM's config."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """The worker: attaches the op before compilation, feeds it each step, and proves that it runs."""
 
-from __future__ import annotations
-
 import dataclasses
 import dis
 import inspect

@@ -3,13 +3,13 @@
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from itertools import pairwise
 
-import numpy as np
-
+from lrs import progress
 from lrs.core.bundle import GAIN, Bundle
 from lrs.core.settings import LIMITS, Settings
-from lrs.evaluation.arms import Arm, Runner
-from lrs.evaluation.verdict import Tried, judge
+from lrs.evaluation.arms import Answers, Arm, Runner
+from lrs.evaluation.verdict import judge
 from lrs.tasks.problems import Problem, distinct_key, problem_key
 
 UNSURE = 0.72
@@ -21,12 +21,11 @@ def candidates(bundle: Bundle) -> list[Settings]:
     sizes = [min(trained.step_size * factor, LIMITS["step_size"][2]) for factor in (0.7, 1.4)]
     gated = {"reward_threshold": bundle.validation.get("median_reward", 0.5), "confidence_threshold": UNSURE}
     other_gate = gated if trained.reward_threshold == 1 else {"reward_threshold": 1.0}
-    return list(
-        dict.fromkeys([trained, *(replace(trained, step_size=size) for size in sizes), trained.updated(other_gate)])
-    )
+    resized = [replace(trained, step_size=size) for size in sizes]
+    return list(dict.fromkeys([trained, *resized, trained.updated(other_gate)]))
 
 
-def tune(bundle: Bundle, runner: Runner, problems: Sequence[Problem], rivals: int = 1) -> Bundle:
+def choose_settings(bundle: Bundle, runner: Runner, problems: Sequence[Problem], rivals: int = 1) -> Bundle:
     """The bundle with the best settings and a verdict. Each round doubles the problems and halves the field.
 
     `rivals` counts the bundles, this one included, that are being chosen among on these problems.
@@ -34,25 +33,25 @@ def tune(bundle: Bundle, runner: Runner, problems: Sequence[Problem], rivals: in
     problems = list({distinct_key(problem.text): problem for problem in problems}.values())
     random.Random(runner.sampling.seed).shuffle(problems)
     field = every = candidates(bundle)
-    rounds: dict[Settings | None, list[Tried]] = {settings: [] for settings in [None, *every]}
-
-    def so_far(settings: Settings | None) -> Tried:
-        return Tried(*map(np.concatenate, zip(*rounds[settings], strict=True)))
+    halvings = (len(every) - 1).bit_length()
+    rounds = list(pairwise([0, *(-(-len(problems) // 2**left) for left in reversed(range(halvings + 1)))]))
+    total = sum((1 + -(-len(every) // 2**past)) * (end - start) for past, (start, end) in enumerate(rounds))
+    so_far: dict[Settings | None, Answers] = {}
 
     def rank(settings: Settings) -> tuple[bool, int, int]:
-        tried = so_far(settings)
-        return tried.looped.sum() > so_far(None).looped.sum(), -tried.right.sum(), every.index(settings)
+        return so_far[settings].loops > so_far[None].loops, -so_far[settings].right.sum(), every.index(settings)
 
-    start = 0
-    for halvings in reversed(range((len(every) - 1).bit_length() + 1)):
-        end = -(-len(problems) // 2**halvings)
-        for settings in [None, *field] if end > start else ():
-            arm = Arm(bundle.prompt, replace(bundle, settings=settings).on_trial() if settings else None)
-            rounds[settings].append(runner.run("tuning", arm, problems[start:end]).tried())
-        field, start = sorted(field, key=rank)[: -(-len(field) // 2)], end
+    progress.stage(f"trying {len(every)} settings on {len(problems)} problems")
+    with progress.bar("tuning", total * runner.sampling.samples) as bar:
+        for start, end in rounds:
+            for settings in [None, *field] if end > start else ():
+                arm = Arm(bundle.prompt, replace(bundle, settings=settings).on_trial() if settings else None)
+                answers = runner.run(arm, problems[start:end], bar.update)
+                so_far[settings] = so_far[settings] + answers if start else answers
+            field = sorted(field, key=rank)[: -(-len(field) // 2)]
 
     (best,) = field
-    found = judge(so_far(None), so_far(best), len(every) * rivals)
+    found = judge(so_far[None], so_far[best], len(every) * rivals)
     return replace(
         bundle,
         settings=replace(best, mode="steer" if found["verdict"] == GAIN else "score"),

@@ -8,43 +8,36 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lrs.core.bundle import Bundle
+from lrs import progress
 from lrs.core.trace import Scorer
 from lrs.engines.respondent import Respondent
-from lrs.errors import LRSError
 from lrs.reports.calibration import fit_logistic, is_usable
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
-from lrs.voting.pool import SIGNALS, Pool, Replay
+from lrs.voting.pool import MARGINS, SIGNALS, Pool, Recount
 from lrs.voting.tally import SAMPLES, Policy
 
 TOKEN_BUDGET = 0.4
 """of a majority vote's tokens; under half, as easier problems spend a larger share"""
-MARGINS = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 1.0, 1.25, 1.5, 2.0)
 DROPPED_SHARES = (0.15, 0.3, 0.45, 0.6, 0.75)
 MOST_DROPPED = (1, 2, 3, None)
 ROTATIONS = range(0, SAMPLES, 2)
 
 
-def _weighing(pool: Pool, signal: str) -> tuple[Policy, bool]:
+def _weighing(pool: Pool, arm: str) -> tuple[Policy, bool]:
     """A policy with only its weights fitted, and whether the signal is above chance. If not, it is ignored."""
     finished = [
-        (index, attempt, Scorer().features(attempt.signals[signal]))
-        for row in pool.attempts
-        for index, attempt in enumerate(row)
-        if attempt.answer is not None and attempt.signals[signal]
+        (problem, index, Scorer().features(signal))
+        for problem, row in enumerate(pool.attempts)
+        for index, signal in enumerate(map(SIGNALS[arm], row))
+        if pool.answers[problem][index] is not None and signal
     ]
-    features = np.array([[*pair, index == 0] for index, _, pair in finished]).reshape(-1, 3)
-    labels = np.array([attempt.is_right for _, attempt, _ in finished], dtype=bool)
-    independent = np.array([index == 1 for index, _, _ in finished], dtype=bool)
+    features = np.array([[*pair, index == 0] for _, index, pair in finished]).reshape(-1, 3)
+    labels = np.array([pool.right[problem, index] for problem, index, _ in finished], dtype=bool)
+    independent = np.array([index == 1 for _, index, _ in finished], dtype=bool)
     usable = is_usable(labels[independent], features[independent, :2].sum(axis=1))
     mean, tail, greedy_bonus, bias = fit_logistic(features * [usable, usable, 1], labels.tolist())
     return Policy(Scorer(mean, tail, bias), greedy_bonus), usable
-
-
-def replay_of(pool: Pool, arm: str, policy: Policy, bundle: Bundle) -> Replay:
-    """An engine drops attempts by the bundle's own score, so a replay of the latent arm must too."""
-    return Replay(pool, SIGNALS[arm], policy, bundle.scorer if arm == "latent" else policy.weigher)
 
 
 class _Measured(NamedTuple):
@@ -54,32 +47,32 @@ class _Measured(NamedTuple):
     tokens: float
 
 
-def _search(replay: Replay, weighing: Policy, thresholds: Sequence[float], budget: float) -> dict[Policy, _Measured]:
-    whole, measured = replay.outcomes(replace(weighing, margin=math.inf)).right, {}
+def _search(recount: Recount, weighing: Policy, thresholds: Sequence[float], budget: float) -> dict[Policy, _Measured]:
+    whole, measured = recount.outcomes(replace(weighing, margin=math.inf)).right, {}
     for stop_below, most_dropped in [(0.0, None), *product(thresholds, MOST_DROPPED)]:
         for margin in MARGINS:
             policy = replace(weighing, margin=margin, stop_below=stop_below, most_dropped=most_dropped)
-            right, tokens = map(np.array, zip(*(replay.outcomes(policy, turn) for turn in ROTATIONS), strict=True))
+            right, tokens = map(np.array, zip(*(recount.outcomes(policy, turn) for turn in ROTATIONS), strict=True))
             measured[policy] = _Measured(float((right & whole).mean()), float(right.mean()), float(tokens.mean()))
             if tokens.mean() > budget:  # a wider margin costs more still
                 break
     return measured
 
 
-def _choose(pool: Pool, arm: str, bundle: Bundle) -> dict[str, Any]:
+def _choose(pool: Pool, arm: str, scorer: Scorer) -> dict[str, Any]:
     """Within the token budget, the policy that keeps most of the whole vote's right answers; else the cheapest.
 
     Accuracy would choose worse: it also counts a policy's lucky wins, which do not carry over to other problems.
     """
-    weighing, usable = _weighing(pool, SIGNALS[arm])
-    replay = replay_of(pool, arm, weighing, bundle)
-    lowest = [lows[-1] for row in replay.lows for lows in row if len(lows) and np.isfinite(lows[-1])]
+    weighing, usable = _weighing(pool, arm)
+    recount = Recount(pool, arm, weighing, scorer)
+    lowest = [lows[-1] for row in recount.lows for lows in row if len(lows) and np.isfinite(lows[-1])]
     thresholds = np.quantile(lowest, DROPPED_SHARES).tolist() if usable and lowest else []
     budget = TOKEN_BUDGET * pool.majority().tokens.mean()
-    measured = _search(replay, weighing, thresholds, budget)
+    measured = _search(recount, weighing, thresholds, budget)
     best = max(measured, key=lambda p: (-max(measured[p].tokens, budget), measured[p].kept, -measured[p].tokens))
 
-    runs = [replay.tallies(best, rotation) for rotation in ROTATIONS]
+    runs = [recount.tallies(best, rotation) for rotation in ROTATIONS]
     evidence = [tally.evidence() for tallies in runs for tally in tallies]
     right = np.concatenate([pool.outcomes(tallies).right for tallies in runs])
     policy = replace(best, calibration=tuple(fit_logistic(evidence, right.tolist())))
@@ -91,22 +84,8 @@ def _choose(pool: Pool, arm: str, bundle: Bundle) -> dict[str, Any]:
 def choose_thresholds(respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> dict[str, Any]:
     """One mode's entry in `Bundle.voting`."""
     assert respondent.bundle is not None
-    pool = Pool(respondent, problems, grader)
+    progress.stage(f"choosing how {'steered' if respondent.steer else 'unsteered'} attempts vote")
+    pool = Pool.of(respondent, problems, grader)
     accuracy, tokens = np.mean(pool.majority(), axis=1).tolist()
-    arms = {arm: _choose(pool, arm, respondent.bundle) for arm in SIGNALS}
+    arms = {arm: _choose(pool, arm, respondent.bundle.scorer) for arm in SIGNALS}
     return {"problems": len(pool.attempts), "majority": {"accuracy": accuracy, "tokens": tokens}, **arms}
-
-
-def stored_policy(respondent: Respondent, arm: str = "latent") -> Policy:
-    bundle, mode = respondent.bundle, respondent.mode
-    if bundle is None:
-        raise LRSError("the latent strategy needs a bundle: pass --bundle, or use --strategy harness")
-    if mode not in bundle.voting:
-        raise LRSError(
-            f"bundle {bundle.name!r} has no voting thresholds for {'steered' if respondent.steer else 'unsteered'} "
-            f"attempts: choose them with lrs tune --voting {mode}"
-        )
-    try:
-        return Policy.of(bundle.voting[mode][arm]["policy"])
-    except (KeyError, TypeError) as error:
-        raise LRSError(f"the voting thresholds of bundle {bundle.name!r} are damaged ({error}): run lrs tune") from None

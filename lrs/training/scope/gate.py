@@ -10,19 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
+from lrs import progress
 from lrs.about import __version__
 from lrs.core.bundle import Bundle
 from lrs.core.scope import ScopeGate
 from lrs.core.signature import Signature
 from lrs.engines.hf.engine import HFEngine
-from lrs.engines.hf.loading import load_model, load_tokenizer
 from lrs.engines.hf.signature import signature_of
 from lrs.engines.hf.states import each_layer_states
-from lrs.engines.identity import model_identity
-from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
+from lrs.engines.session import Session
 from lrs.errors import LRSError
 from lrs.files import Journal, digest
 from lrs.training.scope.chats import PROBLEM, TEXTS, Case, Material, Turn, cases
@@ -41,9 +39,11 @@ def _own_requests(engine: HFEngine, bundle: Bundle, count: int, seed: int) -> li
     opening = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
     prompts = [[*opening, *tokenizer.encode(opener, add_special_tokens=False)] for opener in openers]
     sampling = replace(SHORT, temperature=1.0, top_p=0.95, samples=-(-count // len(openers)), seed=seed)
+    with progress.bar("writing other requests", len(prompts) * sampling.samples) as bar:
+        groups = engine.complete(prompts, sampling, done=bar.update)
     return [
         (opener + completion.text).partition("\nAnswer:")[0].strip()  # a base model goes on to reply
-        for opener, group in zip(openers, engine.complete(prompts, sampling), strict=True)
+        for opener, group in zip(openers, groups, strict=True)
         for completion in group
     ]
 
@@ -53,7 +53,8 @@ def _material(engine: HFEngine, bundle: Bundle, problems: list[str], count: int,
         short = sorted(texts, key=len)[: len(texts) // 2 + 1]
         chosen = chance.sample(short, min(len(short), count // CASES_PER_REPLY))
         steering = replace(bundle.settings, mode="steer", scope="all") if steer else None
-        groups = engine.generate([bundle.prompt.chat(text) for text in chosen], SHORT, steering)
+        with progress.bar("writing earlier turns", len(chosen)) as bar:
+            groups = engine.generate([bundle.prompt.chat(text) for text in chosen], SHORT, steering, bar.update)
         return [(text, group[0].text) for text, group in zip(chosen, groups, strict=True)]
 
     own = _own_requests(engine, bundle, count // CASES_PER_REQUEST, chance.getrandbits(31))
@@ -80,7 +81,7 @@ def _examples(engine: HFEngine, layer: int, chats: list[Case], chance: random.Ra
         raise LRSError(f"no problem fits in the model's context of {engine.context} tokens")
     rows, kinds = [], []
     found = each_layer_states(engine.model, layer, [ids for ids, _ in prompts])
-    for index, states in tqdm(found, "scope gate", len(prompts), leave=False, unit="chat", mininterval=1):
+    for index, states in progress.bar("reading chats", len(prompts), "chat", found):
         midway = [chance.randrange(len(states) // 2, len(states) - 2)] if index % 8 == 0 and len(states) > 4 else []
         rows.append(states[[-1, *midway]].to("cpu", torch.float32))
         kinds += [prompts[index][1], *[NOT_A_REQUEST] * len(midway)]
@@ -101,24 +102,25 @@ def train_gate(engine: HFEngine, bundle: Bundle, problems: list[str], seed: int)
 
 
 def with_scope_gate(
-    bundle: Bundle, problems: Sequence[str], model: str, options: EngineOptions, seed: int, folder: Path | None
+    bundle: Bundle, problems: Sequence[str], session: Session, seed: int, folder: Path | None
 ) -> Bundle:
     """With a `folder`, the gate is kept there, so that a rerun resumes after it.
 
     The gate reads this model's states, so the bundle takes this model's name and signature with it.
     """
+    progress.stage("training the scope gate")
     distinct, journal = sorted(set(problems)), Journal(folder and folder / "scope-gates.jsonl")
-    made = [bundle.network.digest(), bundle.layer, asdict(bundle.prompt), model_identity(model), options.dtype]
+    made = [bundle.network.digest(), bundle.layer, asdict(bundle.prompt), session.files, session.options.dtype]
     key = digest([__version__, TEXTS, made, distinct, seed])
     if key not in journal:
-        engine = HFEngine(load_model(model, options.device, options.dtype), load_tokenizer(model), bundle)
+        engine = session.local(bundle)
         gate, figures = train_gate(engine, bundle, distinct, seed)
         parts = gate, signature_of(engine.model, engine.tokenizer, bundle.layer)
         journal.add(key, [figures, *([tensor.tolist() for tensor in vars(part).values()] for part in parts)])
     figures, weights, (ids, states) = journal[key]
     return replace(
         bundle,
-        model=replace(bundle.model, id=model),
+        model=replace(bundle.model, id=session.name),
         scope_gate=ScopeGate(*map(torch.tensor, weights)),
         signature=Signature(torch.tensor(ids), torch.tensor(states, dtype=torch.bfloat16)),
         validation=bundle.validation | {"scope": figures},
