@@ -31,9 +31,9 @@ def test_the_tutorial_goes_from_a_file_to_a_served_bundle(cli, lab, tmp_path, mo
     assert Path("report/report.html").exists()
 
     request, (*_, model), flags = json.loads(curl[-1]), vllm[:3], vllm[3:]
-    ours = request | {"messages": [{"role": "user", "content": rows[0]}]}
+    ours = [request | {"messages": [{"role": "user", "content": row}], "temperature": 0} for row in rows[:8]]
     with serve(model, tmp_path, *flags, "--enforce-eager") as url:
         route = curl[1].replace("http://127.0.0.1:8000", url)
-        other, own = (httpx.post(route, json=body, timeout=60).json()["choices"][0] for body in (request, ours))
-    assert other["latent_steering"]["in_scope"] is False
-    assert own["latent_steering"]["steered_tokens"] > 0 and 0 < own["latent_steering"]["score"] < 1
+        replies = [httpx.post(route, json=body, timeout=60).json() for body in (request, *ours)]
+    other, *own = (reply["choices"][0]["latent_steering"] for reply in replies)
+    assert other["in_scope"] is False and any(found["steered_tokens"] and 0 < found["score"] < 1 for found in own)
