@@ -112,7 +112,7 @@ class Collection:
 
     def _check_disk(self, folder: Path, traces: int) -> None:
         most, free = traces * self.trace_bytes, shutil.disk_usage(folder).free
-        progress.say(f"{traces} traces need at most {most / 1e9:.2f} GB in {folder}; {free / 1e9:.1f} GB are free")
+        progress.say(f"{traces} traces need at most {most / 1e6:,.0f} MB in {folder}; {free / 1e6:,.0f} MB are free")
         if most > free:
             raise LRSError("the traces may not fit on the disk: free some space, or lower `states_per_trace`")
 
