@@ -9,7 +9,6 @@ import functools
 import statistics
 import subprocess
 import sys
-from array import array
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,14 +17,18 @@ import torch
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 
 from benchmarks.timing import in_turns, microseconds, ratio, show, show_machine
+from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.site import Site
-from lrs.core.trace import Scorer
-from lrs.engines.vllm.catalog import Choice, Served
-from lrs.engines.vllm.frontend import Record, receive
+from lrs.engines.vllm import entries
+from lrs.engines.vllm.plan import Choice, Plan
+from lrs.engines.vllm.records import receive
 from lrs.engines.vllm.rows import Rows
 from lrs.engines.vllm.scheduler import deliver
+from lrs.engines.vllm.slots import Slot
+from lrs.engines.vllm.stages import Relay
+from lrs.engines.vllm.worker import SteeringWorker
 from tests.synthetic import default_network
 
 # What a server has imported anyway, then all that the plugin does there without the flag.
@@ -39,58 +42,73 @@ print(time.perf_counter() - started)
 """
 
 
-def running(count: int, history: int, gate: ScopeGate | None = None) -> tuple[Rows, Any, Choice]:
-    choice = Choice(0, Served("default", "", "", 0, Settings(), Scorer(), bool(gate)), Settings(), False)
-    rows, slots = Rows([Site(default_network(64), torch.device("cpu"), count)], [gate], count), np.arange(count)
-    for slot in range(count):
-        rows.admit(slot, choice, 10, ())
-    ids = [f"chatcmpl-{index:032x}" for index in range(count)]
+def running(count: int, history: int, gate: ScopeGate | None = None, per_token: bool = False) -> tuple[Any, Any]:
+    """A worker, with no more of one than a decode step reads, and its batch."""
+    choice, network, device = Choice(0, Settings()), default_network(64), torch.device("cpu")
+    plan = Plan((choice,), None, per_token) if gate else Plan((), choice, per_token)
+    bundle = Bundle(ModelInfo("", "", 64, 1), 0, network, scope_gate=gate)
+    worker, seats = SteeringWorker(), np.arange(count)
+    worker.model_runner = SimpleNamespace(max_num_tokens=count, device=device, pp_handler=None)
+    worker.lrs_rows, worker._lrs_relay = (
+        Rows([Slot(Site(network, device, count), bundle)], count, device),
+        Relay(worker),
+    )
+    for seat in range(count):
+        worker.lrs_rows.admit(seat, plan, 10)
     batch = SimpleNamespace(
-        req_ids=ids,
-        idx_mapping_np=slots,
+        req_ids=[f"chatcmpl-{index:032x}" for index in range(count)],
+        idx_mapping_np=seats,
         idx_mapping=torch.arange(count),
+        expanded_idx_mapping=torch.arange(count),
         logits_indices=torch.arange(count),
         query_start_loc_np=np.arange(count + 1, dtype=np.int32),
+        cu_num_logits_np=np.arange(count + 1, dtype=np.int32),
         num_computed_tokens_np=np.full(count, 10 + history, dtype=np.int32),
         num_scheduled_tokens=np.ones(count, dtype=np.int32),
         num_tokens_after_padding=count,
+        num_draft_tokens=0,
     )
-    return rows, batch, choice
+    return worker, batch
 
 
-def worker_step(rows: Rows, batch: Any, confidence: torch.Tensor) -> tuple[list[str], list[int]]:
-    rows.before_forward(batch)
-    return batch.req_ids, rows.after_forward(confidence).tolist()
+def worker_step(worker: Any, batch: Any, confidence: torch.Tensor | None = None) -> list[bytes]:
+    worker.lrs_rows.before_forward(batch)
+    worker.lrs_rows.slots[0].site.results.zero_()  # in place of the op
+    worker._lrs_confidence = confidence
+    worker._lrs_sample(lambda: (None, None, None))
+    return worker._lrs_pending.entries(batch.req_ids)
 
 
-def time_step(count: int, history: int) -> None:
-    rows, batch, choice = running(count, history)
+def time_step(count: int, history: int, per_token: bool = False) -> None:
+    worker, batch = running(count, history, per_token=per_token)
     ids = batch.req_ids
-    requests = {name: SimpleNamespace(lrs_history=array("q", [0] * history)) for name in ids}
-    states = {name: SimpleNamespace(lrs_record=Record(choice, array("q", [0] * history))) for name in ids}
+    requests, states = (
+        {name: SimpleNamespace(lrs_history=bytearray(history * entries.SIZE)) for name in ids} for _ in range(2)
+    )
     outputs = EngineCoreOutputs(outputs=[EngineCoreOutput(name, [5]) for name in ids])
-    worker = functools.partial(worker_step, rows, batch, torch.rand(count))
-    entries = worker()
-    deliver(entries, {0: outputs}, requests)
+    step = functools.partial(worker_step, worker, batch, torch.rand(count) if per_token else None)
+    scheduler = functools.partial(deliver, ids, step(), {0: outputs}, requests)
+    scheduler()
     carried = outputs.outputs[0].kv_transfer_params
 
     def front_end() -> None:
         outputs.outputs[0].kv_transfer_params = carried
         receive(outputs.outputs, states)
 
-    parts = {"worker": worker, "scheduler": lambda: deliver(entries, {0: outputs}, requests), "front_end": front_end}
-    times = microseconds(in_turns(parts, rounds=21, calls=50))
-    show(requests=count, history=history, **times, total_us=round(sum(times.values()), 1))
+    times = microseconds(
+        in_turns({"worker": step, "scheduler": scheduler, "front_end": front_end}, rounds=21, calls=50)
+    )
+    show(requests=count, history=history, confidence=per_token, **times, total_us=round(sum(times.values()), 1))
 
 
 def time_gate(count: int) -> None:
     """The worker's step: with no scope gate, once the gate's verdicts are in, and while all of them are awaited."""
     gate, steps = ScopeGate(torch.ones(64), torch.tensor(0.0)), {}
     for name in ("no_gate", "decided", "awaited"):
-        rows, batch, _ = running(count, 16, None if name == "no_gate" else gate)
-        for slot in range(count if name == "decided" else 0):
-            rows.settle(slot, True)
-        steps[name] = functools.partial(worker_step, rows, batch, torch.rand(count))
+        worker, batch = running(count, 16, None if name == "no_gate" else gate)
+        for seat in range(count if name == "decided" else 0):
+            worker.lrs_rows.settle(seat, 1)
+        steps[name] = functools.partial(worker_step, worker, batch)
     times = in_turns(steps, rounds=41, calls=50)
     show(requests=count, **microseconds(times), decided_over_no_gate=ratio(times, "decided", "no_gate"))
 
@@ -100,6 +118,7 @@ def main() -> None:
     time_gate(256)
     for count, history in ((16, 16), (256, 16), (256, 32_000), (1024, 16)):
         time_step(count, history)
+    time_step(256, 16, per_token=True)
     runs = [subprocess.check_output([sys.executable, "-c", START_UP]).split()[-1] for _ in range(3)]
     show(start_up_without_flag_ms=round(1000 * statistics.median(map(float, runs)), 1))
 

@@ -13,8 +13,9 @@ from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.states import layer_states
 from lrs.engines.protocol import Sampling
 from lrs.engines.vllm import entries
-from lrs.engines.vllm.catalog import Choice, Served
+from lrs.engines.vllm.plan import Choice, Plan
 from lrs.engines.vllm.rows import Rows
+from lrs.engines.vllm.slots import Slot
 from tests import tiny
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -82,19 +83,20 @@ def test_a_worker_keeps_rows_out_before_the_host_has_the_verdict(world):
     """On a GPU the op is replayed from a graph, and any wait for the device is an error."""
     bundle, count = world.bundle, len(PROMPTS)
     site = Site(bundle.network, DEVICE, count, kept_rows=count)
-    rows, slots = Rows([site], [bundle.scope_gate], count), np.arange(count)[::-1].copy()
-    served = Served("default", "", "", bundle.layer, bundle.settings, bundle.scorer, True)
+    rows, slots = Rows([Slot(site, bundle)], count, DEVICE), np.arange(count)[::-1].copy()
     for slot in slots:
-        rows.admit(slot, Choice(0, served, bundle.settings, False), 1, ())
+        rows.admit(slot, Plan((Choice(0, bundle.settings),)), 1)
     batch = SimpleNamespace(
         idx_mapping_np=slots,
-        idx_mapping=torch.tensor(slots, device=DEVICE),
+        expanded_idx_mapping=torch.tensor(slots, device=DEVICE),
         logits_indices=torch.arange(count, device=DEVICE),
         query_start_loc_np=np.arange(count + 1),
         num_scheduled_tokens=np.ones(count, dtype=np.int32),
         num_tokens_after_padding=count,
+        cu_num_logits_np=np.arange(count + 1),
+        num_draft_tokens=0,
     )
-    states, confidence = world.ends.to(DEVICE), torch.ones(count, device=DEVICE)
+    states = world.ends.to(DEVICE)
     hidden, steps = states.clone(), []
 
     def forward():
@@ -115,7 +117,7 @@ def test_a_worker_keeps_rows_out_before_the_host_has_the_verdict(world):
             hidden.copy_(states)
             rows.before_forward(batch)
             forward()
-            steps.append((rows.after_forward(confidence), (hidden != states).any(1)))
+            steps.append((rows.after_forward(), (hidden != states).any(1)))
 
     assert [changed.tolist() for _, changed in steps] == [[False] * count, world.verdicts, world.verdicts]
-    assert list(map(entries.is_in_scope, steps[0][0].tolist())) == world.verdicts
+    assert steps[0][0][:, entries.REWARD].tolist() == world.verdicts

@@ -1,5 +1,6 @@
 """Torch stand-ins for the CPU kernels that the official vLLM wheel lacks. Only test processes load this."""
 
+import functools
 import os
 
 import torch
@@ -72,6 +73,32 @@ def behave_like_a_gpu():
     model_runner.dispatch_cg_and_sync_dp = dispatch_padded
 
 
+def defer_all_reduces():
+    """Qwen3 as vLLM writes Qwen3.5 and DeepSeek-V3.2 for GPUs: a layer returns its rank's term, and the next norm adds
+    the terms up.
+    """
+    from vllm.distributed import tensor_model_parallel_all_reduce
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.models.qwen3 import Qwen3ForCausalLM
+
+    class ReducingNorm(RMSNorm):
+        def forward(self, hidden, residual):
+            return self.forward_native(tensor_model_parallel_all_reduce(hidden), residual)
+
+    build = Qwen3ForCausalLM.__init__
+
+    @functools.wraps(build)
+    def build_deferred(self, **arguments):
+        build(self, **arguments)
+        layers = self.model.layers
+        for layer, norm in zip(
+            layers, [*(later.input_layernorm for later in layers[1:]), self.model.norm], strict=True
+        ):
+            layer.mlp.down_proj.reduce_results, norm.__class__ = False, ReducingNorm
+
+    Qwen3ForCausalLM.__init__ = build_deferred
+
+
 def register():
     from vllm import _cpu_ops
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
@@ -99,3 +126,5 @@ def register():
     CPUAttentionBackendImpl.forward = forward_with_zeros
     if os.environ.get("SHIM_LIKE_GPU"):
         behave_like_a_gpu()
+    if os.environ.get("SHIM_PARTIAL_SUMS"):
+        defer_all_reduces()

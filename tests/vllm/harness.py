@@ -13,6 +13,8 @@ from pathlib import Path
 import httpx
 
 ROOT = Path(__file__).parents[2]
+MODEL_FACTS = ROOT / ".pytest_cache" / "vllm-models"
+"""vLLM starts a whole process to learn each model class's facts, and caches them by a hash of its source"""
 BLOCK, CHUNK = 32, 24
 # Room for six blocks, so that a few requests at once force preemption.
 ENGINE = {
@@ -23,7 +25,6 @@ ENGINE = {
     "block_size": BLOCK,
     "num_gpu_blocks_override": 13,
     "compilation_config": {"custom_ops": ["none"]},
-    "kernel_config": {"enable_jit_warmup": False},
 }
 
 
@@ -33,9 +34,13 @@ def environment(folder, like_gpu=False, **extra):
     metadata.mkdir(parents=True, exist_ok=True)
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: cpu-shim\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text("[vllm.general_plugins]\ncpu_shim = tests.vllm.cpu_shim:register\n")
+    if not (facts := Path(folder) / "cache" / "modelinfos").is_symlink():
+        MODEL_FACTS.mkdir(parents=True, exist_ok=True)
+        facts.parent.mkdir(exist_ok=True)
+        facts.symlink_to(MODEL_FACTS)
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     return inherited | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(metadata.parent)]),
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "kernels"), str(metadata.parent)]),
         "SHIM_LIKE_GPU": "1" if like_gpu else "",
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
@@ -71,7 +76,7 @@ def process_group(command, env, log):
 
 @contextmanager
 def serve(model, folder, *flags, **env):
-    """`vllm serve`; yields its address."""
+    """`vllm serve`; yields its address. Its log is `server-PORT.log` in `folder`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

@@ -16,20 +16,30 @@ class WorkerProbe:
     """With one worker, it shares its process with the scheduler."""
 
     def leftovers(self):
-        return {"requests": alive(Request), "replays": len(self.lrs_rows.replays)}
+        return {"requests": alive(Request), "scripts": len(self.lrs_rows.scripts)}
 
-    def refusal_of_partial_sums(self):
-        """The steered layer leaves out its last all-reduce, on a sum that is a small part of the state."""
-        from tests.vllm.scenarios import refusal
+    def lose_next_load(self):
+        """The last rank, as if on another machine, cannot find the next bundle."""
+        if self.rank == self.vllm_config.parallel_config.world_size - 1:
+            self.lrs_load = lambda index, source, expected: type(self).lrs_load(self, index, source + "-lost", expected)
 
-        self.get_model().model.layers[1].mlp.down_proj.reduce_results = False
-        return refusal(self.compile_or_warm_up_model)
+    def find_loads_again(self):
+        vars(self).pop("lrs_load", None)
 
     def facts(self):
+        from torch._dynamo.utils import counters
+        from vllm.compilation.counter import compilation_counter
+
         config = self.vllm_config
+        compiled = counters["stats"]["unique_graphs"], compilation_counter.num_backend_compilations
         return {
-            "backend": self.lrs_rows.sites[0].backend,
+            "backends": sorted({slot.site.backend for slot in self.lrs_rows.slots if slot}),
+            "layers": sorted({slot.bundle.layer for slot in self.lrs_rows.slots if slot}),
+            "partial": [tap.is_partial for tap in self.lrs_taps],
             "compiled": config.compilation_config.mode > 0,
+            "graphs_compiled": compilation_counter.num_inductor_compiles,
+            "compiled_since_start": vars(self).setdefault("first_compiled", compiled) != compiled,
+            "warmed_up": config.kernel_config.enable_jit_warmup,
             "async": config.scheduler_config.async_scheduling,
             "model": type(self.get_model()).__name__,
         }
@@ -44,11 +54,13 @@ class FrontEndProbe:
     async def __call__(self, scope, receive, send):
         from fastapi.responses import JSONResponse
 
-        from lrs.engines.vllm.frontend import Record
+        from lrs.engines.vllm.records import Record
 
-        if scope.get("path") != "/probe":
+        if not scope.get("path", "").startswith("/probe"):
             return await self.app(scope, receive, send)
         engine = scope["app"].state.engine_client
-        (facts,), (leftovers,) = await engine.collective_rpc("facts"), await engine.collective_rpc("leftovers")
+        if method := scope["path"].removeprefix("/probe").strip("/"):
+            return await JSONResponse(await engine.collective_rpc(method))(scope, receive, send)
+        facts, (leftovers, *_) = await engine.collective_rpc("facts"), await engine.collective_rpc("leftovers")
         leftovers |= {"states": alive(RequestState), "records": alive(Record)}
         await JSONResponse({"facts": facts, "leftovers": leftovers})(scope, receive, send)

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 from tests.vllm.harness import ENGINE
 
@@ -82,22 +83,29 @@ def resumed_over_unsteered_blocks(llm, prompt):
 
 
 def refusals(model, bundle, cases):
+    from dataclasses import make_dataclass
+
     from vllm import EngineArgs
     from vllm.v1.engine.output_processor import RequestState
 
-    from lrs.engines.vllm.startup import unsupported
+    from lrs.engines.vllm.support import unsupported
 
-    def configure(options):
+    def configure(options, arguments=EngineArgs):
         steering = {"additional_config": {"latent_steering": bundle}}
-        return EngineArgs(model, **ENGINE | steering | options).create_engine_config()
+        return arguments(model, **ENGINE | steering | options).create_engine_config()
 
     found = {"cases": [refusal(lambda options=options: configure(options)) for options in cases]}
+    later = make_dataclass("Later", [("skip_layers", int, 0)], bases=(EngineArgs,))
+    found["later"] = [refusal(lambda count=count: configure({"skip_layers": count}, later)) for count in (0, 2)]
     # The CPU platform turns these off, or they need a model or a binary that is not here.
     config = configure({})
     vars(config.parallel_config).update(enable_dbo=True, enable_hc_sp=True, enable_expert_parallel=True)
     vars(config.parallel_config).update(tensor_parallel_size=2, data_parallel_size=2)
     os.environ["VLLM_USE_RUST_FRONTEND"] = "1"
-    found["forced"] = " ".join(unsupported(config))
+    vars(config.parallel_config).update(_api_process_count=2, enable_elastic_ep=True)
+    drafts = SimpleNamespace(method="single_forward", custom_method=None, enable_adaptive_verification=True)
+    config.speculative_config = drafts
+    found["forced"] = " ".join(unsupported(config, is_live=True))
     del os.environ["VLLM_USE_RUST_FRONTEND"], RequestState._new_completion_output
     found["moved"] = [refusal(lambda extra=extra: configure(extra)) for extra in ({"additional_config": {}}, {})]
     return found
@@ -110,11 +118,18 @@ def broken_models(model, bundle):
     from lrs.engines.layers import replaced
 
     def attempts(worker):
-        (site,), layers = worker.lrs_rows.sites, worker.get_model().model.layers
+        site, layers = worker.lrs_rows.slots[0].site, worker.get_model().model.layers
         step, weight = site.step, layers[0].self_attn.o_proj.weight
+
+        def half_of_the_tokens(*tensors):
+            """As under sequence parallelism, which starts at some size."""
+            rows = len(tensors[0])
+            step(*(tensor[: rows // 2 if rows > 16 else rows] for tensor in tensors[:-1]), tensors[-1])
+
         faults = {
             "none": (site, "step", step),
             "bypassed": (layers[1], "forward", layers[1].forward.__wrapped__),
+            "half of the tokens": (site, "step", half_of_the_tokens),
             "half of the state": (site, "step", lambda hidden, residual, *rest: step(hidden, None, *rest)),
         }
         found = {}
@@ -126,11 +141,14 @@ def broken_models(model, bundle):
             found[name] = refusal(worker.compile_or_warm_up_model)
         return found
 
-    return engine(model, bundle, enforce_eager=True).collective_rpc(attempts)[0]
+    def bypass(worker):
+        layer = worker.get_model().model.layers[1]
+        layer.forward = layer.forward.__wrapped__
 
-
-def partial_sums(model, bundle):
-    return engine(model, bundle, enforce_eager=True, tensor_parallel_size=2).collective_rpc("refusal_of_partial_sums")
+    llm = engine(model, bundle, enforce_eager=True)
+    found = llm.collective_rpc(attempts)[0]
+    llm.collective_rpc(bypass)
+    return found | {"bypassed while serving": refusal(lambda: llm.generate("Hi", greedy(3)))}
 
 
 def command(*arguments):

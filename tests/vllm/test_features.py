@@ -1,9 +1,7 @@
 """vLLM's other features, each as far as a CPU allows."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -19,51 +17,9 @@ import lrs
 from examples.smoke import MODEL
 from lrs.metacognition.battery.files import MAP, read_results
 from tests import tiny
-from tests.vllm.conftest import assert_matches, assert_same_traces
-from tests.vllm.harness import ENGINE, run_offline, serve
+from tests.vllm.conftest import assert_same_traces
+from tests.vllm.harness import ENGINE, run_offline
 from tests.vllm.test_offline import EAGER, JOBS, ONE_PROCESS, assert_jobs_match
-
-
-@pytest.mark.slow
-def test_tensor_parallel_with_preemption(world, tmp_path):
-    jobs = [(tiny.prompt(28, seed), 10, {"lrs_trace": 1}) for seed in range(3)]
-    options = EAGER | {"tensor_parallel_size": 2, "num_gpu_blocks_override": 5}
-    found = run_offline(tmp_path, "generate", world.path, str(world.folder / "a"), options, jobs, **ONE_PROCESS)
-    for (ids, tokens, _), output in zip(jobs, found["outputs"], strict=True):
-        assert_matches(*output, world.solo(ids, tokens))
-
-
-@pytest.mark.slow
-def test_partial_sums_are_refused_even_beside_a_far_larger_residual(tmp_path):
-    model = tiny.saved_model(tmp_path / "model", "qwen3", num_key_value_heads=2).requires_grad_(False)
-    model.model.layers[1].mlp.down_proj.weight *= 0.03
-    model.save_pretrained(tmp_path / "model")
-    lrs.save(tiny.signed(model, tiny.bundle(model)), tmp_path / "bundle")
-    found = run_offline(tmp_path, "partial_sums", str(tmp_path / "model"), str(tmp_path / "bundle"), **ONE_PROCESS)
-    assert ["only a part" in text for text in found] == [True, True]
-
-
-@pytest.mark.slow
-def test_data_parallel_ranks_each_steer(world, tmp_path):
-    flags = ["--latent-steering", str(world.folder / "a"), "--enforce-eager", "--data-parallel-size", "2"]
-    two_nodes = {
-        "VLLM_CPU_SIM_MULTI_NUMA": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": "auto",
-        "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
-    }
-    with serve(world.path, tmp_path, *flags, "--api-server-count", "1", **two_nodes) as url:
-
-        def ask(rank):
-            body = {"prompt": tiny.prompt(5, rank), "max_tokens": 8, "temperature": 0, "ignore_eos": True}
-            body |= {"return_token_ids": True, "vllm_xargs": {"lrs_trace": 1}}
-            reply = httpx.post(
-                f"{url}/v1/completions", json=body, headers={"X-data-parallel-rank": str(rank)}, timeout=60
-            )
-            return reply.json()["choices"][0]
-
-        with ThreadPoolExecutor() as pool:
-            for rank, choice in enumerate(pool.map(ask, (0, 1))):
-                assert_matches(choice["token_ids"], choice["latent_steering"], world.solo(tiny.prompt(5, rank), 8))
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lrs
+from lrs.core.bundle_files import checksum
 from tests.vllm.harness import serve
 
 PROBLEMS = {
@@ -39,7 +40,8 @@ def test_one_batch_steers_the_word_problems_and_leaves_the_rest_stock(tmp_path):
             choices = [reply.choices[0] for reply in pool.map(ask, chats)]
         metrics = httpx.get(f"{url}/metrics").text
 
-    assert f'lrs_out_of_scope_total{{bundle="default",mode="steer"}} {len(GENERAL)}' in metrics
+    labels = f'bundle="default",checksum="{checksum(lrs.SHIPPED_BUNDLE)}",mode="steer"'
+    assert f"lrs_out_of_scope_total{{{labels}}} {len(GENERAL)}" in metrics
     for chat, choice in zip(chats, choices, strict=True):
         inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         stock = model.generate(**inputs, max_new_tokens=TOKENS, do_sample=False)[0, inputs.input_ids.shape[1] :]

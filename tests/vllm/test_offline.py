@@ -1,5 +1,7 @@
 """The offline `LLM` form, and features that each need an engine of their own."""
 
+import shutil
+
 import lrs
 from lrs.core.prompt import PromptStyle
 from tests import tiny
@@ -27,7 +29,7 @@ def test_triton_kernel_steers_a_native_model_with_a_split_residual(tmp_path):
 
     found = run_offline(tmp_path, "entry_points", *paths, PROMPT, "Hi", others, LRS_BACKEND="triton", **ONE_PROCESS)
 
-    assert (found["facts"]["backend"], found["facts"]["model"]) == ("triton", "Qwen3ForCausalLM")
+    assert (found["facts"]["backends"], found["facts"]["model"]) == (["triton"], "Qwen3ForCausalLM")
     chat = PromptStyle().chat("Hi").token_ids(tiny.tokenizer())
     for name, ids, tokens in (("generate", PROMPT, 10), ("chat", chat, 10), ("resumed", PROMPT, 44)):
         assert_matches(*found[name], tiny.solo(model, bundle, ids, tokens, stop=False))
@@ -38,14 +40,15 @@ def test_triton_kernel_steers_a_native_model_with_a_split_residual(tmp_path):
     assert "lrs_steps" in found["bad_key"] and "beam search" in found["beam"]
 
 
-def test_compile_cache_keeps_stock_and_each_bundle_apart(world):
+def test_compile_cache_keeps_stock_and_each_bundle_apart_and_serves_a_second_start(world):
     def compiled(bundle, jobs):
         return run_offline(world.folder, "generate", world.path, bundle, {}, jobs, like_gpu=True, **ONE_PROCESS)
 
     assert compiled(None, [(PROMPT, 10, None)])["outputs"] == [[world.solo(PROMPT, 10, lrs_mode="off")[0], None]]
-    for name in ("a", "b", "a"):  # the last run loads its graph from the cache
-        found = compiled(str(world.folder / name), JOBS)
-        assert found["facts"]["compiled"]
+    moved = shutil.copytree(world.folder / "a", world.folder / "moved")
+    for name, folder, is_cached in (("a", None, False), ("b", None, False), ("a", moved, True)):
+        found = compiled(str(folder or world.folder / name), JOBS)
+        assert found["facts"]["compiled"] and (found["facts"]["graphs_compiled"] == 0) == is_cached
         assert_jobs_match(found, world.model, world.bundles[name])
 
 
@@ -53,8 +56,6 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(world, tmp_path)
     other = tiny.bundle(tiny.model("qwen2"))
     lrs.save(other, tmp_path / "other")
     cases = {
-        "--speculative-config": {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}},
-        "--pipeline-parallel-size": {"pipeline_parallel_size": 2},
         "--decode-context-parallel-size": {"tensor_parallel_size": 2, "decode_context_parallel_size": 2},
         "--prefill-context-parallel-size": {"prefill_context_parallel_size": 2},
         "--enable-batch-sharded-sampling": {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True},
@@ -78,6 +79,10 @@ def test_unsupported_features_are_refused_with_the_flag_to_drop(world, tmp_path)
     assert {cause: text for cause, text in zip(cases, found["cases"], strict=True) if cause not in text} == {}
     for fix in ("--enable-dbo", "--enable-hc-sp", "--enable-expert-parallel", "VLLM_USE_RUST_FRONTEND=0"):
         assert fix in found["forced"]
+    for fix in ("single_forward", "enable_adaptive_verification", "--api-server-count 1", "--enable-elastic-ep"):
+        assert fix in found["forced"]
+    unset, used = found["later"]  # a flag of a later vLLM
+    assert unset == "not refused" and "drop --skip-layers" in used
     stock, steering = found["moved"]  # a hook point that has moved matters only when steering is asked for
     assert stock == "not refused" and "_new_completion_output" in steering and "vLLM 0.36" in steering
 
@@ -89,6 +94,8 @@ def test_start_up_fails_unless_the_op_runs_on_the_right_tensor_of_the_right_mode
     causes = {
         "none": "not refused",
         "bypassed": "does not call its layer 1",
+        "bypassed while serving": "without the steering op",
+        "half of the tokens": "only a part of a large batch",
         "half of the state": "another tensor",
         "other weights": "another model",
         "not a number": "not all finite",

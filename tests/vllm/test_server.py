@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
@@ -18,6 +17,7 @@ from lrs.core.prompt import PromptStyle
 from lrs.core.trace import Scorer
 from lrs.voting.tally import Policy
 from tests import tiny
+from tests.vllm.client import Server, assert_choice, assert_nothing_is_left, assert_routes, steering_server
 from tests.vllm.conftest import assert_matches, assert_same_traces
 from tests.vllm.harness import BLOCK, CHUNK, serve
 
@@ -46,6 +46,7 @@ BAD = [
     {"lrs_steps": 1.5},
     {"lrs_bundle": "/etc/hostname"},
     {"lrs_trace": 7},
+    {"lrs_route": "yes"},
     {"lrs_stop_below": 0.5, "lrs_mode": "off"},
 ]
 APIS = {
@@ -56,63 +57,23 @@ APIS = {
 }
 
 
-class Server:
-    def __init__(self, url, is_compiled):
-        self.url, self.is_compiled = url, is_compiled
-        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
-
-    def complete(self, ids, tokens, keys=None, **options):
-        extra = {"ignore_eos": True, "return_token_ids": True, "vllm_xargs": {"lrs_trace": 1, **(keys or {})}}
-        options = {"temperature": 0, "extra_body": extra} | options
-        return self.client.completions.create(model="tiny", prompt=ids, max_tokens=tokens, **options)
-
-    def post(self, path, **body):
-        content = json.dumps({"model": "tiny", "temperature": 0} | body)  # lets NaN through
-        return httpx.post(self.url + path, content=content, headers={"content-type": "application/json"}, timeout=120)
-
-    def metric(self, name):
-        text = httpx.get(f"{self.url}/metrics").text
-        return sum(float(value) for value in re.findall(rf"^{name}\{{.*\}} (\S+)$", text, re.MULTILINE))
-
-    def probe(self):
-        return httpx.get(f"{self.url}/probe", timeout=60).json()
-
-
 @pytest.fixture(scope="module", params=["eager", "compiled"])
 def server(request, world):
     is_compiled = request.param == "compiled"
-    flags = [
-        *("--latent-steering", f"a={world.folder / 'a'},b={world.folder / 'b'}"),
-        *("--worker-extension-cls", "tests.vllm.probe.WorkerProbe", "--middleware", "tests.vllm.probe.FrontEndProbe"),
-        "--enable-prompt-tokens-details",
-        *([] if is_compiled else ["--enforce-eager"]),
-    ]
-    with serve(world.path, world.folder, *flags, like_gpu=is_compiled) as url:
-        yield Server(url, is_compiled)
-
-
-def assert_choice(choice, expected):
-    assert_matches(choice.token_ids, choice.latent_steering, expected)
+    bundles = {name: world.folder / name for name in "ab"}
+    with steering_server(
+        world, world.folder, bundles, "--enable-prompt-tokens-details", compiled=is_compiled
+    ) as running:
+        yield running
 
 
 def run_together(server, world, jobs):
-    with ThreadPoolExecutor(len(jobs)) as pool:
-        replies = list(pool.map(lambda job: server.complete(*job), jobs))
-    for (ids, tokens, keys), reply in zip(jobs, replies, strict=True):
-        assert_choice(reply.choices[0], world.solo(ids, tokens, **keys))
+    for (ids, tokens, keys), choice in zip(jobs, server.together(jobs), strict=True):
+        assert_choice(choice, world.solo(ids, tokens, **keys))
 
 
-def assert_nothing_is_left(server):
-    for _ in range(50):
-        if not any((leftovers := server.probe()["leftovers"]).values()):
-            break
-        time.sleep(0.2)
-    assert leftovers == {"requests": 0, "replays": 0, "states": 0, "records": 0}
-
-
-def test_the_server_runs_in_the_mode_under_test(server):
-    facts = server.probe()["facts"]
-    assert facts["compiled"] == facts["async"] == server.is_compiled
+def test_the_server_uses_the_transformers_backend(server):
+    (facts,) = server.probe()["facts"]
     assert facts["model"] == "TransformersForCausalLM"
 
 
@@ -123,7 +84,9 @@ def test_openai_client_gets_a_steered_answer_without_any_keys(server, world):
     tokens, trace = world.solo(HELLO_IDS, 12, stop=True)
     assert tokens != world.solo(HELLO_IDS, 12, stop=True, lrs_mode="off")[0]
     assert choice.message.content == tiny.tokenizer().decode(tokens, skip_special_tokens=True)
-    assert choice.latent_steering == pytest.approx(trace.summary(), abs=1e-3)
+    assert choice.latent_steering == pytest.approx(
+        {"bundle": "a", "checksum": world.checksums["a"], **trace.summary()}, abs=1e-3
+    )
 
 
 def test_mixed_batch_gives_each_request_its_own_gates_and_layer(server, world):
@@ -236,13 +199,14 @@ def test_stop_below_ends_a_request_where_transformers_does_and_frees_it(server, 
     keys = {"lrs_stop_below": min(world.bundles["a"].scorer(rewards[:count]) for count in range(20, 30)) + 1e-3}
     expected = world.solo(prompt, 40, stop=True, **keys)
     assert expected[1].dropped
+    before = server.metric("lrs_dropped_total")
 
     reply = server.complete(prompt, 100, keys, stream=stream)
 
     choices = [part.choices[0] for part in (reply if stream else [reply])]
     assert_matches([token for choice in choices for token in choice.token_ids], choices[-1].latent_steering, expected)
     assert (choices[-1].finish_reason, choices[-1].stop_reason) == ("length", "lrs_stop_below")
-    assert choices[-1].latent_steering["dropped"]
+    assert choices[-1].latent_steering["dropped"] and server.metric("lrs_dropped_total") == before + 1
     assert_nothing_is_left(server)
 
 
@@ -348,9 +312,7 @@ def test_soak_of_mixed_requests_leaves_no_state(server, world):
         elif kind == "hang up":  # while it waits, is read or is answered
             body = {"prompt": ids, "max_tokens": 90, "ignore_eos": True, "n": 2, "top_p": 0.9, "vllm_xargs": keys}
             with pytest.raises(httpx.TimeoutException):
-                httpx.post(
-                    f"{server.url}/v1/completions", json=body, timeout=httpx.Timeout(30, read=0.002 * index + 1e-3)
-                )
+                server.post("/v1/completions", httpx.Timeout(30, read=0.002 * index + 1e-3), **body)
         elif kind == "sampled":
             assert_sampling_is_cut_to_the_top(server, menu[index], expected[index], index)
         elif kind == "stream":
@@ -367,9 +329,119 @@ def test_soak_of_mixed_requests_leaves_no_state(server, world):
     assert_nothing_is_left(server)
 
 
+def test_first_bundle_without_a_gate_takes_what_the_gates_leave(server, world):
+    inside, outside = in_and_out_of_scope(world, 9, 400)
+    for ids, keys, name in ((inside, {}, "b"), (outside, {}, "a"), (inside, {"lrs_route": 0}, "a")):
+        choice = server.complete(ids, 6, {"lrs_scope": "auto"} | keys).choices[0]
+        assert choice.latent_steering["bundle"] == name
+        assert_choice(choice, world.solo(ids, 6, lrs_bundle=name, lrs_scope="auto"))
+
+
+def test_update_routes_need_the_variable_and_the_key(server, world):
+    for path, body in (("load", {"name": "a", "path": str(world.folder / "early")}), ("unload", {"name": "a"})):
+        assert httpx.post(f"{server.url}/v1/{path}_steering_bundle", json=body).status_code == 401
+        if not server.is_compiled:
+            assert server.update(path, **body).status_code == 404
+    run_together(server, world, [(tiny.prompt(4), 4, {})])
+
+
+@pytest.fixture
+def live(server, world):
+    """The server that allows updates, with its own bundles back afterwards."""
+    if not server.is_compiled:
+        pytest.skip("started without the variable")
+    yield server
+    for name in server.loaded():
+        server.update("unload", name=name)
+    for name in "ab":
+        server.load(name, world.folder / name)
+
+
+def test_two_bundles_and_general_requests_in_one_batch_each_go_to_the_right_place(live, world):
+    for name in ("early", "late"):
+        live.load(name, world.folder / name)
+    for name in "ab":
+        live.update("unload", name=name)
+    assert live.loaded() == {name: world.checksums[name] for name in ("early", "late")}
+    assert_routes(live, world, tokens=10)
+    assert not live.probe()["facts"][0]["compiled_since_start"]
+
+
+def test_bad_bundle_gets_a_400_and_changes_nothing(live, world, tmp_path):
+    other, good = tiny.model(initializer_range=0.1), world.bundles["early"]
+    bad = {
+        "steers layer 2": tiny.bundle(world.model, layer=2),
+        "lrs fit --model": replace(good, model=replace(good.model, architecture="qwen2")),
+        "another model": tiny.signed(other, good),
+        "does not match its checksum": good,
+    }
+    for index, bundle in enumerate(bad.values()):
+        lrs.save(bundle, tmp_path / str(index))
+    (tmp_path / "3/weights.safetensors").write_bytes(b"cut off")
+    before = live.loaded()
+    for index, cause in enumerate([*bad, "no such folder"]):
+        reply = live.update("load", name="a", path=str(tmp_path / str(index)))
+        assert (reply.status_code, cause in reply.text) == (400, True), reply.text
+    for body in ({"name": "a"}, {"name": "a b", "path": "x"}, {"name": "a", "path": 3}, {"name": "a", "path": "\0"}):
+        assert live.update("load", **body).status_code == 400
+    assert live.update("unload", name="nobody").status_code == 404
+    assert live.loaded() == before == {name: world.checksums[name] for name in "ab"}
+    run_together(live, world, [(tiny.prompt(4), 6, {})])
+
+
+def test_slot_is_not_reused_while_a_request_needs_it(live, world):
+    prompt, path = tiny.prompt(3, 5), str(world.folder / "early")
+    with live.complete(prompt, 120, stream=True) as stream:
+        choices = [next(stream).choices[0]]
+        live.load("a", path)
+        live.load("c", path)
+        refusal = live.update("load", name="d", path=path)
+        choices += [part.choices[0] for part in stream]
+    assert refusal.status_code == 400 and "LRS_SPARE_SLOTS" in refusal.text
+    tokens = [token for choice in choices for token in choice.token_ids]
+    assert_matches(tokens, choices[-1].latent_steering, world.solo(prompt, 120))
+    live.load("d", path)
+
+
+def test_server_with_every_bundle_unloaded_gives_stock_text_and_says_so(live, world):
+    for name in "ab":
+        live.update("unload", name=name)
+    choice = live.complete(HELLO_IDS, 6).choices[0]
+    assert_choice(choice, world.solo(HELLO_IDS, 6, lrs_mode="off"))
+    assert choice.latent_steering["bundle"] is None
+    for keys in ({"lrs_mode": "steer"}, {"lrs_bundle": "a"}):
+        assert live.post("/v1/completions", prompt="Hi", vllm_xargs=keys).status_code == 400
+
+
+@pytest.mark.slow
+def test_200_requests_in_flight_across_a_replace_and_an_unload(live, world):
+    jobs = [(tiny.prompt(BLOCK - 1 - seed % 6, seed % 20), 12, MIXED[6] if seed % 2 else {}) for seed in range(200)]
+    later = [(ids, tokens, {"lrs_scope": "all"}) for ids, tokens, _ in jobs[:40]]
+    by_checksum = {world.checksums[name]: name for name in ("a", "b", "early")}
+    before = live.metric("vllm:num_preemptions_total")
+    with ThreadPoolExecutor(len(jobs + later)) as pool:
+        futures = [pool.submit(live.complete, *job) for job in jobs]
+        while live.metric("vllm:num_requests_waiting") + sum(future.done() for future in futures) < len(jobs) - 16:
+            time.sleep(0.1)
+        live.load("a", world.folder / "early")
+        assert live.update("unload", name="b").is_success
+        unfinished = sum(not future.done() for future in futures)
+        futures += [pool.submit(live.complete, *job) for job in later]
+    names = []
+    for (ids, tokens, keys), future in zip(jobs + later, futures, strict=True):
+        choice = future.result().choices[0]
+        names.append(by_checksum[choice.latent_steering["checksum"]])
+        assert_choice(choice, world.solo(ids, tokens, **keys | {"lrs_bundle": names[-1]}))
+    print(f"{unfinished} of {len(jobs)} were unfinished after both updates")
+    assert names == ["a", "b"] * 100 + ["early"] * len(later) and unfinished > 100
+    assert live.metric("vllm:num_preemptions_total") > before
+    assert not live.probe()["facts"][0]["compiled_since_start"]
+    assert_nothing_is_left(live)
+
+
 def test_without_the_flag_text_is_stock_and_steering_keys_are_refused(world):
     with serve(world.path, world.folder, "--enforce-eager") as url:
-        server = Server(url, False)
+        server = Server(url, is_compiled=False)
         reply = server.post("/v1/completions", prompt=HELLO_IDS, max_tokens=12, ignore_eos=True, return_token_ids=True)
         assert reply.json()["choices"][0]["token_ids"] == world.solo(HELLO_IDS, 12, lrs_mode="off")[0]
         assert "latent_steering" not in reply.text and "lrs_" not in httpx.get(f"{url}/metrics").text

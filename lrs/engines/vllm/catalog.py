@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from itertools import cycle, islice
+from typing import Any
 
 from lrs.core.settings import Settings
 from lrs.core.trace import Scorer
+from lrs.engines.vllm.plan import Choice, Plan
 from lrs.errors import LRSError
 
 PREFIX = "lrs_"
@@ -17,58 +19,62 @@ class Served:
     name: str
     source: str
     checksum: str
+    slot: int
     layer: int
     settings: Settings
     scorer: Scorer
     has_gate: bool
 
+    def choice(self, given: Mapping[str, Any]) -> Choice:
+        return Choice(self.slot, self.settings.resolved(given, self.has_gate, PREFIX))
 
-class Choice(NamedTuple):
-    """A request's effective steering."""
 
-    position: int
-    bundle: Served
-    settings: Settings
-    per_token: bool
-
-    @property
-    def is_gated(self) -> bool:
-        return self.bundle.has_gate and self.settings.asks_gate
+def _switch(given: dict[str, Any], name: str, default: int) -> bool:
+    if (value := given.pop(PREFIX + name, default)) not in (0, 1):
+        raise LRSError(f"{PREFIX}{name} must be 0 or 1; got {value!r:.60}")
+    return bool(value)
 
 
 class Catalog:
-    """Read from `additional_config`, which reaches every process and is part of the compile cache's key."""
+    """Starts from `additional_config`, which reaches every process. Only the front end's copy changes after that."""
 
     def __init__(self, additional_config: Any = None) -> None:
-        stored = additional_config.get(CATALOG_KEY) if isinstance(additional_config, dict) else None
+        stored = (additional_config.get(CATALOG_KEY) if isinstance(additional_config, dict) else None) or {}
         self.bundles = [
             Served(**entry | {"settings": Settings(**entry["settings"]), "scorer": Scorer(**entry["scorer"])})
-            for entry in (stored["bundles"] if stored else ())
+            for entry in stored.get("bundles", ())
         ]
+        self.is_live = "spare_slots" in stored
+        self.slots = list(islice(cycle(self.bundles), len(self.bundles) + stored.get("spare_slots", 0)))
+        """for each slot, the start-up bundle whose layer and shape it has"""
 
-    def check(self, extra_args: Mapping[str, Any] | None) -> None:
-        if self.bundles:
-            self.choose(extra_args)
-        elif keys := steering_keys(extra_args):
-            raise LRSError(f"{keys[0]!r:.60} was sent, but this engine has no bundle: start it with --latent-steering")
-
-    def choose(self, extra_args: Mapping[str, Any] | None) -> Choice:
+    def plan(self, extra_args: Mapping[str, Any] | None) -> Plan:
         given = {key: (extra_args or {})[key] for key in steering_keys(extra_args)}
-        names = [bundle.name for bundle in self.bundles]
-        name, per_token = given.pop(f"{PREFIX}bundle", names[0]), given.pop(f"{PREFIX}trace", 0)
-        if name not in names:
-            raise LRSError(f"{PREFIX}bundle must be one of {', '.join(names)}; got {name!r:.60}")
-        if per_token not in (0, 1):
-            raise LRSError(f"{PREFIX}trace must be 0 or 1; got {per_token!r:.60}")
-        position = names.index(name)
-        bundle = self.bundles[position]
-        settings = bundle.settings.resolved(given, bundle.has_gate, PREFIX)
-        return Choice(position, bundle, settings, bool(per_token))
+        if given and not self.slots:
+            key = next(iter(given))
+            raise LRSError(f"{key!r:.60} was sent, but this engine has no bundle: start it with --latent-steering")
+        per_token, is_routed = _switch(given, "trace", 0), _switch(given, "route", 1)
+        bundles = self.bundles if is_routed else self.bundles[:1]
+        if f"{PREFIX}bundle" in given:
+            name = given.pop(f"{PREFIX}bundle")
+            if not (bundles := [bundle for bundle in self.bundles if bundle.name == name]):
+                names = ", ".join(bundle.name for bundle in self.bundles) or "none"
+                raise LRSError(f"{PREFIX}bundle must be a loaded bundle ({names}); got {name!r:.60}")
+        if not bundles:
+            if Settings("off").updated(given, PREFIX).mode != "off":
+                raise LRSError(f"{PREFIX}mode needs a bundle, and all were unloaded")
+            return Plan(per_token=per_token)
+        first = bundles[0].choice(given)
+        choices = [bundle.choice(given) for bundle in bundles if bundle.has_gate]
+        gated = tuple(choice for choice in choices if choice.settings.asks_gate)
+        # A bundle that asks no gate would take every request, which only the first may do unnamed.
+        is_fallback = not gated or (first not in gated and first.settings.mode != "off")
+        return Plan(gated, first if is_fallback else None, per_token)
 
 
 def request_arguments(settings: Settings) -> dict[str, Any]:
-    """The keys that ask for `settings` and for per-token results."""
-    return {PREFIX + name: value for name, value in (asdict(settings) | {"trace": 1}).items()}
+    """The keys that ask the first bundle for `settings` and for per-token results."""
+    return {PREFIX + name: value for name, value in (asdict(settings) | {"trace": 1, "route": 0}).items()}
 
 
 def steering_keys(arguments: Mapping[str, Any] | None) -> list[str]:

@@ -1,20 +1,25 @@
-"""What one decode step tells about one request, packed into one integer.
+"""What the step that sampled a token tells about it, as three floats.
 
-Lists of integers cost the least to append, pickle and send. A request's entry `i` comes from
-the step that sampled its token `i`: it has that token's confidence, and the reward and gate
-of token `i - 1`, which the step read. The first step reads the prompt, which has no reward, so
-its gate is set if the request is out of scope.
+Bytes cost the least to append, pickle and send. A request's entry `i` has the confidence of its token `i`, and
+the reward and gate of token `i - 1`, which the step read. The first step reads the prompt, which has no reward,
+so the scope gates' verdict takes that place.
 """
 
-import math
 import struct
+from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from itertools import repeat
+from operator import attrgetter, iconcat
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
+
+COLUMNS = 3
+REWARD, STEERED, CONFIDENCE = range(COLUMNS)
+_ENTRY = struct.Struct("3f")
+SIZE = _ENTRY.size
 
 
 class Entries(NamedTuple):
@@ -24,24 +29,29 @@ class Entries(NamedTuple):
     confidence: NDArray[np.float32]
 
 
-def pack(results: Tensor, confidence: Tensor) -> Tensor:
-    """The reward's sign bit holds the gate."""
-    signed = torch.copysign(results[:, 0], 0.5 - results[:, 1])
-    return torch.stack([signed, confidence], dim=1).view(torch.int64)[:, 0]
+def by_request(table: NDArray[np.float32], starts: NDArray[np.int32], sampled: Sequence[Sequence[int]]) -> list[bytes]:
+    """`table` has a row for each row of logits. Those of rejected drafts are left out."""
+    if len(table) == len(sampled):
+        return table.view(f"V{SIZE}").ravel().tolist()
+    whole, offsets = table.tobytes(), (starts * SIZE).tolist()
+    return [whole[offset : offset + SIZE * len(tokens)] for offset, tokens in zip(offsets, sampled, strict=False)]
 
 
-def _signed_reward(entry: int) -> float:
-    return struct.unpack_from("f", struct.pack("q", entry))[0]
+def extend(owners: dict[str, Any], names: list[str], values: list[bytes]) -> None:
+    """Add to the `lrs_history` of each owner that is still there. No Python loop: this runs in every step."""
+    found = map(owners.get, names, repeat(SimpleNamespace(lrs_history=bytearray())))
+    deque(map(iconcat, map(attrgetter("lrs_history"), found), values), maxlen=0)
 
 
-def reward_of(entry: int) -> float:
-    return abs(_signed_reward(entry))
+def read(history: bytes | bytearray, index: int, column: int) -> float:
+    return _ENTRY.unpack_from(history, index * SIZE)[column]
 
 
-def is_in_scope(first_entry: int) -> bool:
-    return math.copysign(1, _signed_reward(first_entry)) > 0
+def verdict(history: bytes | bytearray) -> int:
+    """A key of `Plan.verdicts`; 0 if no gate admitted the request."""
+    return int(read(history, 0, REWARD))
 
 
-def unpack(entries: Sequence[int]) -> Entries:
-    signed, confidence = np.array(entries, dtype=np.int64).view(np.float32).reshape(-1, 2).T
-    return Entries(np.abs(signed[1:]), np.signbit(signed[1:]), confidence)
+def unpack(history: bytes | bytearray) -> Entries:
+    reward, steered, confidence = np.frombuffer(bytes(history), dtype=np.float32).reshape(-1, COLUMNS).T
+    return Entries(reward[1:], steered[1:] != 0, confidence)

@@ -1,56 +1,22 @@
 """The front end: refuses bad settings at admission, and puts results on finished outputs."""
 
 import functools
-from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import FinishReason
 
-from lrs.core.trace import Trace, Watch
-from lrs.engines.vllm import KEY, entries, hooks, metrics
-from lrs.engines.vllm.catalog import Catalog, Choice
+from lrs.engines.vllm import KEY, hooks, metrics
+from lrs.engines.vllm.catalog import Catalog
+from lrs.engines.vllm.plan import Plan
+from lrs.engines.vllm.records import Record, receive
 from lrs.errors import LRSError
 
 DROPPED = "lrs_stop_below"
 """the `stop_reason` of a sequence that `stop_below` ended"""
-
-
-@dataclass(slots=True)
-class Record:
-    """One sequence's entries so far, and its result once it has finished."""
-
-    choice: Choice
-    entries: array[int] = field(default_factory=lambda: array("q"))
-    result: dict[str, Any] | None = None
-    watch: Watch | None = None
-
-    def __post_init__(self) -> None:
-        if self.choice.settings.stop_below:
-            self.watch = Watch(self.choice.bundle.scorer, self.choice.settings.stop_below)
-
-    def is_scored(self) -> bool:
-        return bool(self.entries) and entries.is_in_scope(self.entries[0])
-
-    def finish(self, dropped: bool = False) -> dict[str, Any]:
-        if self.result is None:
-            # The mode that ran: an engine core without the bundle sends no entries.
-            mode = self.choice.settings.mode if self.entries else "off"
-            is_scored = mode != "off" and self.is_scored()
-            past = entries.unpack(self.entries if is_scored else ())
-            scorer = self.choice.bundle.scorer
-            trace = Trace(mode, past.reward.tolist(), past.steered.tolist(), scorer, dropped, in_scope=is_scored)
-            self.result = trace.summary(self.choice.per_token)
-            if self.choice.per_token:
-                self.result["confidence"] = past.confidence.tolist()
-            metrics.observe(self.choice.bundle.name, self.result)
-        return self.result
-
-
 Exchange = dict[str, list[Record]]
 """the sequences of one HTTP request, by engine request, both in the order of the response's choices"""
 current_exchange: ContextVar[Exchange | None] = ContextVar("lrs_exchange", default=None)
@@ -70,50 +36,57 @@ def refuse(feature: str) -> NoReturn:
     raise VLLMValidationError(f"{feature} would run unsteered, so an engine with --latent-steering refuses it")
 
 
-def receive(outputs: list[Any], states: dict[str, Any]) -> set[str]:
-    """The entries of a whole step ride on its first output. Returns the requests that fell under `stop_below`."""
-    hopeless = set()
-    if outputs and (carried := outputs[0].kv_transfer_params) and KEY in carried:
-        outputs[0].kv_transfer_params = None
-        request_ids, values = carried[KEY]
-        for state, entry in zip(map(states.get, request_ids), values, strict=True):
-            if state is not None:
-                record = state.lrs_record
-                if record.watch and record.is_scored() and record.watch.gives_up(entries.reward_of(entry)):
-                    hopeless.add(state.request_id)
-                record.entries.append(entry)
-    return hopeless
+def _drop(output: Any, state: Any) -> bool:
+    """End a sequence at the token where its score fell under `stop_below`, unless it ended there anyway."""
+    new = len(output.new_token_ids)
+    kept = state.lrs_record.gives_up_after(state.detokenizer.num_output_tokens(), new)
+    if kept is None or (kept == new and output.finish_reason is not None):
+        return False
+    output.finish_reason, output.stop_reason = FinishReason.LENGTH, DROPPED
+    if kept < new:  # accepted drafts. vLLM cuts the logprobs to match
+        del output.new_token_ids[kept:]
+        if output.new_sampling_mask is not None:
+            output.new_sampling_mask = output.new_sampling_mask.slice_request(0, kept)
+        if output.routed_experts is not None:
+            output.routed_experts = output.routed_experts[: kept - new]
+    return True
 
 
 def _attach(engine: Any, catalog: Catalog) -> None:
     """Wrap one engine's own objects, so that other engines in the process stay stock."""
     processor = engine.output_processor
-    hopeless: set[str] = set()
+    states = processor.request_states
+    watched: set[str] = set()
 
     def validate_params(original: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         with as_bad_request():
-            catalog.check(getattr(params, "extra_args", None))
+            catalog.plan(getattr(params, "extra_args", None))
         return original(params, *args, **kwargs)
 
     def add_request(original: Any, request: Any, *args: Any, **kwargs: Any) -> None:
-        with as_bad_request():
-            record = Record(catalog.choose(getattr(request.sampling_params, "extra_args", None)))
+        extra_args = request.sampling_params.extra_args or {}
+        if isinstance(own := extra_args.get(KEY), Plan):  # a check of ours, which JSON cannot imitate
+            record = Record(own, {}, result={})
+        else:
+            with as_bad_request():
+                record = Record(catalog.plan(extra_args), {bundle.slot: bundle for bundle in catalog.bundles})
+        record.plan.attach(request.sampling_params)
         original(request, *args, **kwargs)
-        processor.request_states[request.request_id].lrs_record = record
+        state = states[request.request_id]
+        state.lrs_record, state.lrs_history = record, record.history
+        if any(settings.stop_below for _, settings in record.plan.choices):
+            watched.add(request.request_id)
         if (exchange := current_exchange.get()) is not None:
             exchange.setdefault(request.external_req_id, []).append(record)
 
-    def process_outputs(original: Any, engine_core_outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        # A step's outputs may come in several calls, so a verdict waits for its own output.
-        hopeless.update(receive(engine_core_outputs, processor.request_states))
-        dropped = []
-        for output in engine_core_outputs if hopeless else ():
-            if output.request_id in hopeless and output.finish_reason is None:
-                output.finish_reason, output.stop_reason = FinishReason.LENGTH, DROPPED
-                dropped.append(output.request_id)
-        processed = original(engine_core_outputs, *args, **kwargs)
+    def process_outputs(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        receive(outputs, states)
+        if not watched:
+            return original(outputs, *args, **kwargs)
+        watched.intersection_update(states)
+        dropped = [name for output in outputs if (name := output.request_id) in watched and _drop(output, states[name])]
+        processed = original(outputs, *args, **kwargs)
         processed.reqs_to_abort += dropped
-        hopeless.difference_update([request for request in hopeless if request not in processor.request_states])
         return processed
 
     def generate(original: Any, prompt: Any, sampling_params: Any, request_id: str, **kwargs: Any) -> Any:
@@ -123,8 +96,9 @@ def _attach(engine: Any, catalog: Catalog) -> None:
         return original(prompt, sampling_params, request_id, **kwargs)
 
     hooks.wrap(engine.input_processor, "_validate_params", validate_params)
-    if not catalog.bundles:
+    if not catalog.slots:
         return
+    metrics.set_loaded(catalog.bundles, True)
     _install_results()
     hooks.wrap(processor, "add_request", add_request)
     hooks.wrap(processor, "process_outputs", process_outputs)
@@ -134,16 +108,18 @@ def _attach(engine: Any, catalog: Catalog) -> None:
 
 
 def _new_engine(original: Any, engine: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    global served
     original(engine, vllm_config, *args, **kwargs)
-    engine.lrs_catalog = Catalog(vllm_config.additional_config)
-    served.bundles = engine.lrs_catalog.bundles
+    served = engine.lrs_catalog = Catalog(vllm_config.additional_config)
     _attach(engine, engine.lrs_catalog)
 
 
 def _new_completion_output(original: Any, state: Any, *args: Any, **kwargs: Any) -> Any:
     output = original(state, *args, **kwargs)
     if output.finish_reason is not None and hasattr(state, "lrs_record"):
-        setattr(output, KEY, state.lrs_record.finish(output.stop_reason == DROPPED))
+        setattr(
+            output, KEY, state.lrs_record.finish(state.detokenizer.num_output_tokens(), output.stop_reason == DROPPED)
+        )
     return output
 
 
@@ -157,7 +133,7 @@ def _merge_outputs(original: Any, output: Any, next_output: Any, *args: Any, **k
 
 
 def _beam_search(original: Any, llm: Any, *args: Any, **kwargs: Any) -> Any:
-    if llm.llm_engine.lrs_catalog.bundles:
+    if llm.llm_engine.lrs_catalog.slots:
         refuse("beam search")
     return original(llm, *args, **kwargs)
 

@@ -18,6 +18,7 @@ _OPENAI = "vllm.entrypoints.openai"
 _OUTPUTS = "vllm.v1.engine.output_processor"
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 _RUNNER = "vllm.v1.worker.gpu.model_runner:GPUModelRunner"
+_STAGES = "vllm.v1.worker.gpu.pp_utils:PPHandler"
 _WARM_UP = "vllm.v1.worker.gpu.warmup"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 
@@ -28,6 +29,7 @@ HOOKS: dict[str, dict[str, str]] = {
         f"{_ARGUMENTS}.from_cli_args": "args",
         f"{_ARGUMENTS}.create_engine_config": "self",
     },
+    "rust": {"vllm.entrypoints.launchers.frontend_selection:outside_rollout_scope": "args"},
     "frontend": {
         "vllm.v1.engine.llm_engine:LLMEngine.__init__": "self vllm_config",
         "vllm.v1.engine.async_llm:AsyncLLM.__init__": "self vllm_config",
@@ -42,6 +44,7 @@ HOOKS: dict[str, dict[str, str]] = {
     },
     "server": {
         "vllm.entrypoints.launchers.app:init_entrypoints_middleware": "args app",
+        "vllm.v1.engine.core_client:AsyncMPClient.call_utility_all_async": "self method",
         f"{_OPENAI}.chat_completion.protocol:ChatCompletionRequest.to_sampling_params": "self",
         f"{_OPENAI}.completion.protocol:CompletionRequest.to_sampling_params": "self",
         f"{_OPENAI}.responses.protocol:ResponsesRequest.to_sampling_params": "self",
@@ -60,6 +63,11 @@ HOOKS: dict[str, dict[str, str]] = {
         f"{_WORKER}.sample_tokens": "self",
         f"{_RUNNER}.prepare_inputs": "self scheduler_output",
         f"{_RUNNER}._dummy_run": "self num_tokens",
+        f"{_RUNNER}.execute_model": "self scheduler_output",
+        f"{_RUNNER}.sample": "self hidden_states input_batch",
+        f"{_STAGES}.allocate_intermediate_tensors": "self",
+        f"{_STAGES}.send_positions": "self output_intermediate_tensors",
+        f"{_WARM_UP}:_num_draft_slots": "model_runner",
         f"{_WARM_UP}:_run_step": "worker_execute_model worker_sample_tokens scheduler_output",
         f"{_WARM_UP}:_warmup_block_counter": "model_runner",
         f"{_WARM_UP}:_WarmupBlockIds.ensure": "self num_reqs block_counts",

@@ -3,11 +3,14 @@
 import contextlib
 import functools
 import importlib
+import os
 import sys
 from typing import Any
 
 from lrs.engines.vllm import DEFAULTS_KEY, KEY, hooks
 from lrs.errors import LRSError
+
+NEUTRAL_PLUGINS = "_FRONTEND_NEUTRAL_GENERAL_PLUGINS"
 
 
 @functools.cache
@@ -20,6 +23,16 @@ def register() -> None:
         # A vLLM without one of these must still start when nobody asks for steering.
         with contextlib.suppress(ImportError, AttributeError):
             hooks.patch("plugin", method, wrapper)
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "").strip().lower() == "auto" and not hooks.moved("rust"):
+        hooks.patch("rust", "outside_rollout_scope", _outside_rollout_scope)
+
+
+def _outside_rollout_scope(original: Any, args: Any, *rest: Any) -> Any:
+    """vLLM avoids its Rust front end if any plugin is installed. Ours is a reason only when steering is asked for."""
+    if getattr(args, KEY, None) is None and KEY not in (getattr(args, "additional_config", None) or ()):
+        known = original.__globals__
+        known[NEUTRAL_PLUGINS] = {*known.get(NEUTRAL_PLUGINS, ()), ("latent-reward-steering", KEY)}
+    return original(args, *rest)
 
 
 def _add_cli_args(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +42,7 @@ def _add_cli_args(original: Any, *args: Any, **kwargs: Any) -> Any:
         "--latent-steering",
         metavar="BUNDLE",
         help="Steer with a bundle: a shipped name, a folder or a Hub id. "
-        "Give several as a=BUNDLE,b=BUNDLE; the first is the default.",
+        "Give several as a=BUNDLE,b=BUNDLE; their scope gates then choose one for each request, or none.",
     )
     group.add_argument(
         "--latent-steering-defaults",

@@ -4,9 +4,9 @@ import functools
 import json
 from typing import Any
 
-from lrs.engines.vllm import KEY, hooks
+from lrs.engines.vllm import KEY, frontend, hooks
 from lrs.engines.vllm.catalog import steering_keys
-from lrs.engines.vllm.frontend import Exchange, as_bad_request, current_exchange, refuse, served
+from lrs.engines.vllm.frontend import Exchange, as_bad_request, current_exchange, refuse
 from lrs.errors import LRSError
 
 EVENT = b"data: "
@@ -68,8 +68,12 @@ class ResultsMiddleware:
 
 
 def _add_middleware(original: Any, args: Any, app: Any, *rest: Any, **kwargs: Any) -> None:
-    if served.bundles:
+    if frontend.served.slots:
         app.add_middleware(ResultsMiddleware)
+    if frontend.served.is_live:
+        from lrs.engines.vllm.live import router
+
+        app.include_router(router)
     original(args, app, *rest, **kwargs)
 
 
@@ -77,12 +81,12 @@ def _check_request(original: Any, request: Any, *args: Any, **kwargs: Any) -> An
     with as_bad_request():
         if misplaced := steering_keys(request.model_extra):
             raise LRSError(f"{misplaced[0]!r:.60} belongs inside vllm_xargs")
-        served.check(request.vllm_xargs)
+        frontend.served.plan(request.vllm_xargs)
     return original(request, *args, **kwargs)
 
 
 def _check_beam_search(original: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    if served.bundles:
+    if frontend.served.slots:
         refuse("beam search (use_beam_search)")
     return _check_request(original, request, *args, **kwargs)
 

@@ -12,10 +12,13 @@ from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.bundle_files import checksum, load
 from lrs.core.settings import Settings
 from lrs.engines.vllm import DEFAULTS_KEY, KEY, hooks
-from lrs.engines.vllm.catalog import CATALOG_KEY, PREFIX, Served
+from lrs.engines.vllm.catalog import CATALOG_KEY, PREFIX, Catalog, Served
+from lrs.engines.vllm.support import unknown_flags, unsupported
 from lrs.errors import LRSError
 
 NAME = r"[\w.-]+"
+LIVE_VARIABLE, SPARE_VARIABLE = "LRS_ALLOW_RUNTIME_UPDATING", "LRS_SPARE_SLOTS"
+SPARE_SLOTS, MOST_SPARE_SLOTS = 4, 64
 
 
 def parse_bundles(value: Any) -> dict[str, str]:
@@ -45,60 +48,54 @@ def served_settings(bundle: Bundle, defaults: Any) -> Settings:
         raise LRSError(f"--latent-steering-defaults: {error}") from None
 
 
-def unsupported(config: Any) -> list[str]:
-    """Each feature in `config` that would give wrong or unsteered text, with its fix."""
-    from vllm import envs
-
-    model, parallel = config.model_config, config.parallel_config
-    features = {
-        "speculative decoding (drop --speculative-config)": config.speculative_config is not None,
-        "pipeline parallelism (drop --pipeline-parallel-size)": parallel.pipeline_parallel_size > 1,
-        "dual-batch overlap (drop --enable-dbo and --ubatch-size)": parallel.use_ubatching,
-        "context parallelism (drop --decode-context-parallel-size)": parallel.decode_context_parallel_size > 1,
-        "context parallelism (drop --prefill-context-parallel-size)": parallel.prefill_context_parallel_size > 1,
-        "sequence-parallel MoE (drop --enable-expert-parallel)": parallel.use_sequence_parallel_moe,
-        "sequence parallelism (drop --enable-hc-sp)": parallel.enable_hc_sp,
-        "batch-sharded sampling (drop --enable-batch-sharded-sampling)": parallel.enable_batch_sharded_sampling,
-        "the monokernel (drop --monokernel)": config.kernel_config.monokernel,
-        "KV connectors (drop --kv-transfer-config and --kv-offloading-size)": config.kv_transfer_config is not None,
-        "fast prefill (drop --kv-sharing-fast-prefill)": config.cache_config.kv_sharing_fast_prefill,
-        "the Rust front end (set VLLM_USE_RUST_FRONTEND=0)": envs.VLLM_USE_RUST_FRONTEND,
-        "models that do not generate (drop --runner pooling)": model.runner_type != "generate",
-        "encoder-decoder and diffusion models (drop --latent-steering)": model.is_encoder_decoder or model.is_diffusion,
-    }
-    return [feature for feature, is_on in features.items() if is_on]
-
-
 def hub_name(model: str) -> str:
     """In offline mode vLLM swaps a model's Hub id for its folder in the cache."""
     cached = re.search(r"models--(.+?)--(.+?)/snapshots/", model)
     return "/".join(cached.groups()) if cached else model
 
 
+def model_of(config: Any) -> ModelInfo:
+    return ModelInfo.of(config.model_config.hf_config, hub_name(config.model_config.model))
+
+
+def open_bundle(name: str, source: str, slot: int, additional_config: dict[str, Any]) -> tuple[Bundle, Served]:
+    bundle, defaults = load(source), additional_config.get(DEFAULTS_KEY)
+    settings = served_settings(bundle, {} if defaults is None else defaults)
+    found = os.path.abspath(source) if os.path.isdir(source) else source
+    served = Served(name, found, checksum(source), slot, bundle.layer, settings, bundle.scorer, bool(bundle.scope_gate))
+    return bundle, served
+
+
+def _spare_slots(bundles: int) -> int:
+    given = os.environ.get(SPARE_VARIABLE) or str(max(SPARE_SLOTS, bundles))
+    if not given.isdecimal() or int(given) > MOST_SPARE_SLOTS:
+        raise LRSError(f"{SPARE_VARIABLE} must be a whole number from 0 to {MOST_SPARE_SLOTS}; got {given!r:.60}")
+    return int(given)
+
+
+class SteeringConfig(dict[str, Any]):
+    """vLLM's `additional_config`, with only what a graph holds in the compile cache's key: no path, name or setting."""
+
+    def compile_factors(self) -> dict[str, Any]:
+        others = {key: value for key, value in self.items() if key not in (KEY, DEFAULTS_KEY, CATALOG_KEY)}
+        return others | {KEY: [__version__, *([served.layer, served.checksum] for served in Catalog(self).slots)]}
+
+
 def create_steering_config(engine_args: Any, create: Callable[[], Any]) -> Any:
-    sources = parse_bundles(engine_args.additional_config[KEY])
-    bundles = {name: load(source) for name, source in sources.items()}
-    defaults = engine_args.additional_config.get(DEFAULTS_KEY)
-    served = [
-        Served(
-            name,
-            os.path.abspath(sources[name]) if os.path.isdir(sources[name]) else sources[name],
-            checksum(sources[name]),
-            bundle.layer,
-            served_settings(bundle, {} if defaults is None else defaults),
-            bundle.scorer,
-            bool(bundle.scope_gate),
-        )
-        for name, bundle in bundles.items()
-    ]
-    catalog = {"version": __version__, "bundles": [asdict(bundle) for bundle in served]}
-    engine_args.additional_config = {**engine_args.additional_config, KEY: sources, CATALOG_KEY: catalog}
+    additional = engine_args.additional_config
+    sources = parse_bundles(additional[KEY])
+    opened = [open_bundle(name, source, slot, additional) for slot, (name, source) in enumerate(sources.items())]
+    catalog: dict[str, Any] = {"bundles": [asdict(served) for _, served in opened]}
+    if is_live := os.environ.get(LIVE_VARIABLE, "").strip().lower() in ("1", "true"):
+        catalog["spare_slots"] = _spare_slots(len(opened))
+    engine_args.additional_config = {**additional, KEY: sources, CATALOG_KEY: catalog}
+    unknown = unknown_flags(engine_args)  # first, as vLLM goes on to fill in its own values
     config = create()
-    if features := unsupported(config):
+    if features := unknown + unsupported(config, is_live):
         raise LRSError(f"latent steering cannot be combined with {'; '.join(features)}")
-    model = ModelInfo.of(config.model_config.hf_config, hub_name(config.model_config.model))
-    for bundle in bundles.values():
-        bundle.check_model(model)
+    for bundle, _ in opened:
+        bundle.check_model(model_of(config))
+    config.additional_config = SteeringConfig(config.additional_config)
     parallel, scheduler = config.parallel_config, config.scheduler_config
     parallel.worker_cls = hooks.extended_name("lrs.engines.vllm.worker", parallel.worker_cls)
     scheduler.scheduler_cls = hooks.extended_name("lrs.engines.vllm.scheduler", scheduler.get_scheduler_cls())

@@ -1,81 +1,47 @@
 """The worker: attaches the op before compilation, feeds it each step, and proves that it runs."""
 
-import dataclasses
-import dis
-import inspect
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor, nn
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from torch import Tensor
+from vllm.model_executor.models.utils import PPMissingLayer
 
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import checksum, load
+from lrs.core.settings import Settings
 from lrs.core.signature import MOST_TOKENS
-from lrs.core.site import Site, split_output, top_probability
-from lrs.engines.layers import decoder_layers, followed_by
-from lrs.engines.vllm import hooks
-from lrs.engines.vllm.catalog import Catalog, Served
+from lrs.core.site import Site, top_probability
+from lrs.engines.layers import decoder_layers
+from lrs.engines.vllm import drafts, entries, hooks, proof
+from lrs.engines.vllm.catalog import Catalog
+from lrs.engines.vllm.outputs import PendingOutput, bypassed
+from lrs.engines.vllm.plan import Choice, Plan
 from lrs.engines.vllm.rows import Rows
+from lrs.engines.vllm.slots import Slot
+from lrs.engines.vllm.stages import Relay
+from lrs.engines.vllm.taps import Tap
 from lrs.errors import LRSError
 
-_OUTPUT_FIELDS = [field.name for field in dataclasses.fields(ModelRunnerOutput)]
+WARM_UP = Plan(otherwise=Choice(0, Settings("score")), per_token=True)
+"""for vLLM's own warm-up requests, which bypass the front end, so that they warm up our kernels too"""
 
 
-@dataclasses.dataclass
-class SteeredOutput(ModelRunnerOutput):
-    """vLLM's class has slots, so the entries travel in a subclass."""
-
-    lrs_entries: tuple[list[str], list[int]] | None = None
-    lrs_judged: Sequence[int] = ()
-    """which of the entries hold a scope gate's verdict"""
+def _open(source: str, expected: str) -> Bundle:
+    bundle = load(source)
+    if checksum(source) != expected:
+        raise LRSError(f"bundle {source!r} differs on this worker from the one that the server opened")
+    return bundle
 
 
-class PendingOutput(AsyncModelRunnerOutput):
-    def __init__(self, inner: Any, request_ids: list[str], judged: list[int], entries: Tensor) -> None:
-        self.inner, self.request_ids, self.judged, self.entries = inner, request_ids, judged, entries
-
-    def get_output(self) -> SteeredOutput:
-        output = self.inner.get_output()
-        fields = {name: getattr(output, name) for name in _OUTPUT_FIELDS}
-        return SteeredOutput(**fields, lrs_entries=(self.request_ids, self.entries.tolist()), lrs_judged=self.judged)
-
-    def get_kv_connector_output(self) -> Any:
-        return self.inner.get_kv_connector_output()
-
-
-def carries_residual(layer_class: type[nn.Module]) -> bool:
-    """Whether the state between such layers is `hidden + residual`.
-
-    Granite and Cohere layers return a residual too, but `hidden` already includes it. The
-    difference is whether the next layer reads the residual before it overwrites it.
-    """
-    forward = inspect.unwrap(layer_class.forward)
-    if "residual" not in inspect.signature(forward).parameters:
-        return False
-    for instruction in dis.get_instructions(forward):
-        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-        if "residual" in names and ("FAST" in instruction.opname or instruction.opname.endswith("DEREF")):
-            # Python 3.13 joins two steps in one, such as STORE_FAST_LOAD_FAST.
-            steps = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
-            return steps[names.index("residual")] == "LOAD"
-    return False
-
-
-def _attach(layer: nn.Module, key: str) -> None:
-    has_residual = carries_residual(type(layer))
-
-    def steer(output: Any) -> None:
-        torch.ops.lrs.step(*split_output(output, has_residual), key)
-
-    layer.forward = followed_by(layer.forward, steer)
-
-
-def _open(served: Served) -> Bundle:
-    if checksum(served.source) != served.checksum:
-        raise LRSError(f"bundle {served.source!r} differs on this worker from the one that the server opened")
-    return load(served.source)
+def _failure(action: Callable[[], object]) -> str | None:
+    """Returned and not raised, so that the front end hears from every rank."""
+    try:
+        action()
+    except (ValueError, OSError, IndexError, torch.OutOfMemoryError) as error:
+        return str(error)
+    return None
 
 
 class SteeringWorker:
@@ -86,46 +52,54 @@ class SteeringWorker:
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         hooks.require("worker")
+        self._lrs_relay = Relay(self)
         super().load_model(*args, **kwargs)  # type: ignore[misc]
         config, runner = self.vllm_config, self.model_runner
-        model = runner.get_model()
-        text_stack = model.get_language_model() if hasattr(model, "get_language_model") else model
-        layers = decoder_layers(text_stack, config.model_config.hf_text_config.num_hidden_layers)
         self.lrs_catalog = Catalog(config.additional_config)
-        bundles = self._lrs_bundles = [_open(served) for served in self.lrs_catalog.bundles]
-        sites = [self._lrs_site(*pair) for pair in zip(self.lrs_catalog.bundles, bundles, strict=True)]
-        for served, site in zip(self.lrs_catalog.bundles, sites, strict=True):
-            _attach(layers[served.layer], site.key)
-        self.lrs_rows = Rows(sites, [bundle.scope_gate for bundle in bundles], config.scheduler_config.max_num_seqs)
-        self._lrs_pending: tuple[list[str], list[int], Tensor] | None = None
+        self.lrs_bundles = [_open(served.source, served.checksum) for served in self.lrs_catalog.bundles]
+        self.lrs_rows = Rows(self._lrs_attach(), config.scheduler_config.max_num_seqs, runner.device)
+        self._lrs_is_prepared = False
+        self._lrs_confidence: Tensor | None = None
+        self._lrs_pending: PendingOutput | None = None
+        self._lrs_warm_ups: list[PendingOutput] | None = None
         hooks.wrap(runner, "prepare_inputs", self._lrs_prepare_inputs)
         hooks.wrap(runner, "_dummy_run", self._lrs_dummy_run)
+        hooks.wrap(runner, "sample", self._lrs_sample)
         hooks.wrap(runner.model_state, "compute_sample_logits", self._lrs_compute_logits)
 
-    def _lrs_site(self, served: Served, bundle: Bundle) -> Site:
-        config = self.vllm_config
-        rows = max(
-            config.scheduler_config.max_num_batched_tokens, config.compilation_config.max_cudagraph_capture_size or 0
-        )
-        # Cached graphs hold the key, so it must be the same in every run.
-        key = f"vllm-{served.name}-{served.checksum}"
-        kept_rows = max(config.scheduler_config.max_num_seqs, MOST_TOKENS)
-        return Site(bundle.network, self.model_runner.device, rows, key, kept_rows, config.model_config.dtype)
+    def _lrs_attach(self) -> list[Slot | None]:
+        config, runner = self.vllm_config, self.model_runner
+        model, limits = runner.get_model(), config.scheduler_config
+        text_stack = model.get_language_model() if hasattr(model, "get_language_model") else model
+        layers = decoder_layers(text_stack, config.model_config.hf_text_config.num_hidden_layers)
+        rows = max(limits.max_num_batched_tokens, config.compilation_config.max_cudagraph_capture_size or 0)
+        kept_rows, dtype = max(limits.max_num_seqs, MOST_TOKENS), config.model_config.dtype
+        slots: list[Slot | None] = [None] * len(self.lrs_catalog.slots)
+        keys: dict[int, list[str]] = {}
+        for index, served in enumerate(self.lrs_catalog.slots):
+            if not isinstance(layers[served.layer], PPMissingLayer):
+                # Cached graphs hold the key, so it must be the same in every run.
+                key, bundle = f"vllm-{index}-{served.checksum}", self.lrs_bundles[served.slot]
+                slots[index] = Slot(Site(bundle.network, runner.device, rows, key, kept_rows, dtype), bundle)
+                keys.setdefault(served.layer, []).append(key)
+        has_ranks = config.parallel_config.tensor_parallel_size > 1
+        self.lrs_taps = [Tap(layers[layer], own, has_ranks) for layer, own in keys.items()]
+        return slots
 
     def _lrs_prepare_inputs(self, original: Any, scheduler_output: Any, *args: Any, **kwargs: Any) -> Any:
         batch = original(scheduler_output, *args, **kwargs)
-        slots = self.model_runner.req_states.req_id_to_index
-        for name, in_scope in getattr(scheduler_output, "lrs_verdicts", {}).items():
-            if name in slots:
-                self.lrs_rows.settle(slots[name], in_scope)
+        rows, seats = self.lrs_rows, self.model_runner.req_states.req_id_to_index
         for request in scheduler_output.scheduled_new_reqs:
-            self.lrs_rows.admit(
-                slots[request.req_id],
-                self.lrs_catalog.choose(getattr(request.sampling_params, "extra_args", None)),
-                request.prompt_len,
-                getattr(request, "lrs_history", ()),  # vLLM's warm-up requests bypass the scheduler
-            )
-        self.lrs_rows.before_forward(batch)
+            plan, history = Plan.of(request.sampling_params) or WARM_UP, getattr(request, "lrs_history", b"")
+            rows.admit(seats[request.req_id], plan, request.prompt_len, history)
+        for name, verdict in getattr(scheduler_output, "lrs_verdicts", {}).items():
+            if name in seats:
+                rows.settle(seats[name], verdict)
+        if told := getattr(scheduler_output, "lrs_confidence", None):
+            values = rows.to_device(np.array(list(told.values()), dtype=np.float32))
+            rows.confidence[rows.to_device([seats[name] for name in told])] = values
+        rows.before_forward(batch)
+        self._lrs_is_prepared = True
         return batch
 
     def _lrs_dummy_run(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,31 +108,64 @@ class SteeringWorker:
 
     def _lrs_compute_logits(self, original: Any, *args: Any, **kwargs: Any) -> Tensor:
         logits = original(*args, **kwargs)
-        if (batch := self.lrs_rows.batch) is not None:
-            self._lrs_pending = (
-                batch.req_ids,
-                self.lrs_rows.judged,
-                self.lrs_rows.after_forward(top_probability(logits)),
-            )
+        if self.lrs_rows.batch is not None and self.lrs_rows.has_confidence:
+            self._lrs_confidence = top_probability(logits)  # now, before penalties and grammars change them
         return logits
+
+    def _lrs_sample(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        output, sampled, rejected = original(*args, **kwargs)
+        rows, confidence, self._lrs_confidence = self.lrs_rows, self._lrs_confidence, None
+        if (batch := rows.batch) is not None:
+            table = self._lrs_relay.results()
+            if confidence is not None:
+                newest = (
+                    drafts.cut(batch, table, confidence, sampled, rejected) if batch.num_draft_tokens else confidence
+                )
+                rows.confidence.index_copy_(0, batch.idx_mapping, newest)
+                table[:, entries.CONFIDENCE] = confidence
+            elif rows.has_confidence:
+                raise bypassed("compute_sample_logits")
+            self._lrs_pending = PendingOutput(table, batch, rows.judged)
+        return output, sampled, rejected
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         output = super().sample_tokens(*args, **kwargs)  # type: ignore[misc]
-        if self.lrs_rows.batch is not None:
-            raise LRSError("this model samples without compute_sample_logits, so steering cannot see its confidence")
-        pending, self._lrs_pending = self._lrs_pending, None
-        return output if pending is None else PendingOutput(output, *pending)
+        if output is None:  # the forward pass failed, and has its own error
+            return None
+        if self.lrs_rows.batch is not None or not self._lrs_is_prepared:
+            raise bypassed("the runner's prepare_inputs or sample")
+        pending, self._lrs_pending, self._lrs_is_prepared = self._lrs_pending, None, False
+        if pending is None:
+            return output
+        pending.inner = output
+        if self._lrs_warm_ups is not None:
+            self._lrs_warm_ups.append(pending)
+        return pending
 
     def compile_or_warm_up_model(self, *args: Any, **kwargs: Any) -> Any:
+        if self.vllm_config.parallel_config.tensor_parallel_size > 1:
+            proof.find_partial_sums(self)
+        warm_ups: list[PendingOutput] = []
+        self._lrs_warm_ups = warm_ups
         times = super().compile_or_warm_up_model(*args, **kwargs)  # type: ignore[misc]
-        from lrs.engines.vllm import proof  # not before `hooks.require` has found what it imports
-
-        self.lrs_rows.clear()
-        with torch.inference_mode():
-            for site, bundle in zip(self.lrs_rows.sites, self._lrs_bundles, strict=True):
-                proof.prove_op_runs(site, bundle.layer, self.model_runner._dummy_run)
-                proof.prove_states(self, site, bundle)
+        self._lrs_warm_ups = None
+        proof.prove(self)
+        for pending in warm_ups:
+            pending.check()
         return times
+
+    def lrs_load(self, index: int, source: str, expected: str) -> str | None:
+        """Fill a slot that no request uses."""
+
+        def fill() -> None:
+            if slot := self.lrs_rows.slots[index]:
+                slot.refill(_open(source, expected))
+
+        return _failure(fill)
+
+    def lrs_check_states(self, index: int, tokens: int) -> str | None:
+        slot = self.lrs_rows.slots[index]
+        return _failure(lambda: proof.check_states(self.vllm_config, slot, tokens)) if slot else None
 
 
 def __getattr__(name: str) -> type:
