@@ -93,8 +93,9 @@ def test_draft_model_of_the_same_class_is_not_steered(native_world):
     """The draft is the model itself. Unsteered, it is always right about stock text, and not about steered text."""
     config = {"method": "draft_model", "model": native_world.path, "num_speculative_tokens": 2}
     with routed_server(native_world, native_world.folder, *drafting(config)) as server:
-        steps = [len(stream(server, tiny.prompt(9), 31, STEERED | {"lrs_mode": mode})) for mode in ("score", "steer")]
-        assert steps[0] == 1 + 30 // 3 < steps[1]
+        keys = STEERED | {"lrs_reward_threshold": 1}
+        steps = [len(stream(server, tiny.prompt(9), 13, keys | {"lrs_mode": mode})) for mode in ("score", "steer")]
+        assert steps[0] == 1 + 12 // 3 < steps[1]
         assert_equals_transformers(server, native_world)
         assert_some_drafts_were_accepted_and_some_not(server)
 
