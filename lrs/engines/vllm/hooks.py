@@ -54,6 +54,7 @@ HOOKS: dict[str, dict[str, str]] = {
     "scheduler": {
         "vllm.v1.engine.core:EngineCore.preprocess_add_request": "self request",
         "vllm.v1.core.kv_cache_utils:generate_block_hash_extra_keys": "request start_token_idx end_token_idx",
+        f"{_SCHEDULER}.add_request": "self request",
         f"{_SCHEDULER}.schedule": "self",
         f"{_SCHEDULER}.update_from_output": "self scheduler_output model_runner_output",
     },

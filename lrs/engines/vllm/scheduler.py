@@ -1,6 +1,7 @@
 """The engine core: keeps steered KV blocks private, and carries each request's history and results."""
 
 import functools
+import sys
 import uuid
 from typing import Any
 
@@ -56,6 +57,7 @@ class SteeringScheduler:
 
     requests: dict[str, Any]
     running: list[Any]
+    waiting: Any
     current_step: int
     use_pp: bool
 
@@ -63,6 +65,13 @@ class SteeringScheduler:
         _install()
         super().__init__(*args, **kwargs)
         self._lrs_verdicts: dict[str, int] = {}
+
+    def add_request(self, request: Any) -> None:
+        super().add_request(request)  # type: ignore[misc]
+        if request.lrs_plan.keeps_prompt:  # a live load's check, which must not wait out a busy server's queue
+            self.waiting.remove_request(request)
+            request.priority = -sys.maxsize
+            self.waiting.prepend_request(request)
 
     def schedule(self, *args: Any, **kwargs: Any) -> Any:
         readers = self._lrs_hold_back() if self.use_pp else ()
