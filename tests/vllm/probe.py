@@ -37,7 +37,6 @@ class WorkerProbe:
             "layers": sorted({slot.bundle.layer for slot in self.lrs_rows.slots if slot}),
             "partial": [tap.is_partial for tap in self.lrs_taps],
             "compiled": config.compilation_config.mode > 0,
-            "graphs_compiled": compilation_counter.num_inductor_compiles,
             "compiled_since_start": vars(self).setdefault("first_compiled", compiled) != compiled,
             "warmed_up": config.kernel_config.enable_jit_warmup,
             "async": config.scheduler_config.async_scheduling,

@@ -45,10 +45,11 @@ def test_compile_cache_keeps_stock_and_each_bundle_apart_and_serves_a_second_sta
         return run_offline(world.folder, "generate", world.path, bundle, {}, jobs, like_gpu=True, **ONE_PROCESS)
 
     assert compiled(None, [(PROMPT, 10, None)])["outputs"] == [[world.solo(PROMPT, 10, lrs_mode="off")[0], None]]
-    moved = shutil.copytree(world.folder / "a", world.folder / "moved")
+    moved, cache = shutil.copytree(world.folder / "a", world.folder / "moved"), world.folder / "cache"
     for name, folder, is_cached in (("a", None, False), ("b", None, False), ("a", moved, True)):
+        built = set(cache.rglob("*.so"))
         found = compiled(str(folder or world.folder / name), JOBS)
-        assert found["facts"]["compiled"] and (found["facts"]["graphs_compiled"] == 0) == is_cached
+        assert found["facts"]["compiled"] and (set(cache.rglob("*.so")) == built) == is_cached
         assert_jobs_match(found, world.model, world.bundles[name])
 
 
