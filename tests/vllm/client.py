@@ -121,9 +121,9 @@ def routed_server(world, folder, *flags, **env):
     return steering_server(world, folder, {name: world.folder / name for name in ("early", "late")}, *flags, **env)
 
 
-def assert_equals_transformers(server, world):
+def assert_equals_transformers(server, world, routed_tokens=24):
     """On a `routed_server`: routing, a live load, and each kind of setting, all under preemption."""
-    assert assert_routes(server, world, tokens=24) > 0
+    assert assert_routes(server, world, routed_tokens) > 0
     server.load("a", world.folder / "a")
     by_reward, by_confidence = {"lrs_confidence_threshold": 0}, {"lrs_reward_threshold": 0}
     kinds = [{}, by_reward, by_confidence, {"lrs_mode": "score"}, {"lrs_mode": "off"}]

@@ -96,7 +96,8 @@ def test_draft_model_of_the_same_class_is_not_steered(native_world):
         keys = STEERED | {"lrs_reward_threshold": 1}
         steps = [len(stream(server, tiny.prompt(9), 13, keys | {"lrs_mode": mode})) for mode in ("score", "steer")]
         assert steps[0] == 1 + 12 // 3 < steps[1]
-        assert_equals_transformers(server, native_world)
+        # Room for drafts is reserved from the start, so only a third block forces preemption.
+        assert_equals_transformers(server, native_world, routed_tokens=40)
         assert_some_drafts_were_accepted_and_some_not(server)
 
 
