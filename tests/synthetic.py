@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch.nn.functional import normalize
@@ -44,6 +45,11 @@ def default_network(hidden_size: int, latents: int = 256, width: int = 640, seed
         layer = Dense(torch.randn(width, latents) / latents**0.5, torch.randn(width) * 0.3, "silu")
         value, guide = torch.randn(2, width) * 3 / width**0.5
         return Network(random_sae(hidden_size, latents, False), RewardModel((layer,), value, torch.tensor(0.1), guide))
+
+
+def sparse_network(hidden_size: int, latents: int = 256, width: int = 640, most_active: int = 32) -> Network:
+    network = default_network(hidden_size, latents, width)
+    return replace(network, sae=replace(network.sae, most_active=most_active))
 
 
 RECIPES: dict[str, Callable[[int], Network]] = {

@@ -57,6 +57,8 @@ class Layout(NamedTuple):
     hidden: int
     padded_hidden: int
     latents: int
+    most_active: int
+    """0 for no limit"""
     activations_width: int
     # Offsets into the matrices. The layers' lie between these two.
     encoder: int
@@ -98,6 +100,7 @@ def pack(
     encoder: Tensor,
     encoder_bias: Tensor,
     threshold: Tensor,
+    most_active: int | None,
     decoder: Tensor,
     input_norm: bool,
     layers: Sequence[DenseLayer],
@@ -136,6 +139,7 @@ def pack(
         hidden=len(mean),
         padded_hidden=padded_hidden,
         latents=latents,
+        most_active=most_active if most_active and most_active < len(encoder) else 0,
         activations_width=3 * sum(layer.width for layer in placed),
         encoder=encoder_at,
         decoder=decoder_at,

@@ -29,7 +29,7 @@ from lrs.errors import LRSError
 from lrs.files import read_folder, settle, write_folder
 from lrs.locks import locked
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CONFIG, WEIGHTS, CARD = "config.json", "weights.safetensors", "README.md"
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the shipped bundles inside the package; a checkout holds them beside it.
@@ -160,6 +160,11 @@ def check_destination(folder: Path) -> Bundle | None:
     return None
 
 
+def _oldest_format(network: Network) -> int:
+    """A bundle that uses nothing new stays readable by older releases."""
+    return 2 if network.sae.most_active is None else 3
+
+
 def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
     """Write a bundle's three files, all or none."""
     folder, network = Path(folder), bundle.network
@@ -170,7 +175,7 @@ def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
         {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     )
     config = {
-        "format_version": FORMAT_VERSION,
+        "format_version": _oldest_format(network),
         "model": asdict(bundle.model),
         "layer": bundle.layer,
         **network.description(),

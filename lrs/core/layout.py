@@ -49,7 +49,10 @@ _VOTING = {"problems": int, "majority": _VOTE, "latent": _VOTE, "confidence?": _
 BUNDLE = {
     "model": MODEL,
     "layer": int,
-    "sae": {"latents": int, "unit_norm": bool, "input_scale": NUMBER, "activation": str, "top_k": int | None},
+    "sae": {
+        **{"latents": int, "unit_norm": bool, "input_scale": NUMBER, "activation": str},
+        **{"top_k": int | None, "most_active?": int},
+    },
     "reward": {"input_norm": bool, "layers": [{"width": int, "activation": str}]},
     "step": {"relative": bool, "gradient_floor": NUMBER},
     "settings": _SETTINGS,

@@ -77,6 +77,8 @@ class Network:
     def description(self) -> dict[str, Any]:
         """All but the weights."""
         sae = {name: value for name, value in _fields_of(self.sae).items() if not isinstance(value, Tensor)}
+        if self.sae.most_active is None:
+            del sae["most_active"]  # so that releases without it still read the bundle
         layers = [{"width": len(layer.bias), "activation": layer.activation} for layer in self.reward.layers]
         return {
             "sae": {"latents": self.sae.latents, **sae},
@@ -92,6 +94,8 @@ class Network:
             raise LRSError(f"a network needs 1 to {MAX_LATENTS} latents, and layers of at most {MAX_WIDTH} units")
         if not (0 < self.gradient_floor < math.inf and 0 < self.sae.input_scale < math.inf):
             raise LRSError("gradient_floor and input_scale must be finite and above 0")
+        if self.sae.most_active is not None and (type(self.sae.most_active) is not int or self.sae.most_active < 1):
+            raise LRSError(f"most_active must be a whole number of at least 1; got {self.sae.most_active!r}")
         expected = {
             **dict.fromkeys(("sae.mean", "sae.decoder_bias"), (hidden_size,)),
             **dict.fromkeys(("sae.encoder", "sae.decoder", "step.directions"), (latents, hidden_size)),

@@ -1,6 +1,7 @@
 """The step by plain autograd, written from its definition: the oracle for both implementations."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,7 +25,10 @@ def reference_step(
         return network.reward.logit(features), features @ network.reward.guide
 
     heads = heads or served_heads
-    start, distance = network.sae.encode(states.cpu())
+    start, distance = replace(network.sae, most_active=None).encode(states.cpu())
+    if network.sae.most_active is not None:
+        order = start.where(start != 0, -torch.inf).argsort(dim=-1, descending=True, stable=True)
+        start = start.scatter(-1, order[..., network.sae.most_active :], 0.0)
     codes = start
     for _ in range(steps):
         with torch.enable_grad():

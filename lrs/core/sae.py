@@ -14,6 +14,15 @@ from lrs_kernels.layout import NORM_FLOOR
 KEEP_ALL = torch.finfo(torch.float32).min
 
 
+def _is_among_largest(codes: Tensor, count: int) -> Tensor:
+    """`topk` alone breaks ties differently on each device."""
+    ranked = codes.masked_fill(codes == 0, -torch.inf)
+    largest = ranked.topk(count).values
+    last = largest[..., -1:]
+    tied = ranked == last
+    return (ranked > last) | (tied & (tied.cumsum(-1) <= (largest == last).sum(-1, keepdim=True)))
+
+
 @dataclass(frozen=True)
 class SAE:
     """Codes of a hidden state `h`:
@@ -21,6 +30,7 @@ class SAE:
         x = input_scale * (h - mean), divided by |h - mean| if `unit_norm`
         p = encoder (x - decoder_bias) + encoder_bias
         z = p where p > threshold, else 0
+        of the z that are not 0, only the `most_active` largest stay; in a tie, the first
 
     One threshold per latent covers linear codes (`KEEP_ALL`), ReLU (0), JumpReLU and gated SAEs.
     """
@@ -41,6 +51,8 @@ class SAE:
     """what `threshold` stands for: linear, relu, jumprelu, gated or topk"""
     top_k: int | None = None
     """latents kept per token while the SAE trained"""
+    most_active: int | None = None
+    """latents kept per token as it is served; None keeps all that pass the threshold"""
 
     @property
     def latents(self) -> int:
@@ -73,6 +85,8 @@ class SAE:
         codes = linear(centred, self.encoder) * scale + self.folded_bias  # the codes are narrower than the state
         if self.activation != "linear":
             codes = codes * (codes > self.threshold)
+        if self.most_active is not None and self.most_active < self.latents:
+            codes = codes * _is_among_largest(codes.detach(), self.most_active)
         return codes, distance
 
     def cut(self, latents: Tensor) -> SAE:

@@ -50,6 +50,7 @@ def build_step(network: Network, device: torch.device, backend: str, rows: int) 
         encoder=sae.encoder * sae.input_scale,
         encoder_bias=sae.folded_bias,
         threshold=sae.threshold,
+        most_active=sae.most_active,
         decoder=network.decoder,
         input_norm=reward.input_norm,
         layers=reward.layers,

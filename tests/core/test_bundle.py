@@ -15,7 +15,7 @@ from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.bundle_files import SHIPPED
 from lrs.core.prompt import PromptStyle
 from lrs.core.trace import Scorer
-from tests.synthetic import default_network, paper_network
+from tests.synthetic import default_network, paper_network, sparse_network
 
 MODEL = ModelInfo("owner/model", "llama", 48, 4)
 
@@ -51,10 +51,22 @@ def test_both_recipes_survive_saving(bundle, tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "config.json", "weights.safetensors"]
 
 
+def test_an_older_release_refuses_sparse_codes_and_still_reads_the_rest(folder, tmp_path, monkeypatch):
+    lrs.save(Bundle(MODEL, 2, sparse_network(48, 9, 12, most_active=3)), tmp_path / "sparse")
+    assert lrs.load(tmp_path / "sparse").network.sae.most_active == 3
+    monkeypatch.setattr("lrs.core.bundle_files.FORMAT_VERSION", 2)
+    assert lrs.load(folder).network.sae.most_active is None
+    assert "most_active" not in (folder / "config.json").read_text()
+    with pytest.raises(lrs.LRSError, match=r"version 3.*Upgrade"):
+        lrs.load(tmp_path / "sparse")
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda config: config.update(format_version=3), "version 3.*Upgrade"),
+        (lambda config: config.update(format_version=4), "version 4.*Upgrade"),
+        (lambda config: config["sae"].update(most_active=0), "most_active must be .* at least 1"),
+        (lambda config: config["sae"].update(most_active=2.5), "sae.most_active must be a whole number"),
         (lambda config: config.update(layer=4), "layer 4 is out of range"),
         (lambda config: config.update(validation=None), "validation must be an object; got null"),
         (lambda config: config.update(validation={"steering": {}}), "validation.steering lacks 'verdict'"),
@@ -175,8 +187,8 @@ def test_a_save_that_stops_at_any_step_leaves_the_old_bundle_or_the_new_one(bund
 
 
 def test_another_programs_files_and_a_newer_bundle_are_not_written_over(bundle, folder):
-    edit(folder, lambda config: config.update(format_version=3))
-    with pytest.raises(lrs.LRSError, match="version 3"):
+    edit(folder, lambda config: config.update(format_version=4))
+    with pytest.raises(lrs.LRSError, match="version 4"):
         lrs.save(bundle, folder)
     (folder / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(lrs.LRSError, match="not a bundle's"):
