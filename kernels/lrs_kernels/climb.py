@@ -49,6 +49,13 @@ def _step(at: Buffers, rows: tl.tensor, mode: tl.tensor, gradient: tl.tensor, fl
     return gradient * (step_size / (tl.sqrt(tl.sum(gradient * gradient, 1, keep_dims=True)) + floor))
 
 
+@triton.jit
+def _spare_weak(at: Buffers, rows: tl.tensor, mode: tl.tensor, gradient: tl.tensor, NET: tl.constexpr) -> None:
+    weak = tl.sqrt(tl.sum(gradient * gradient, 1, keep_dims=True)) < tl.load(at.vectors + NET.least_gradient)
+    tl.debug_barrier()
+    tl.store(at.results + rows * RESULT_COLUMNS + 1, 0.0, weak & (mode == STEER))
+
+
 @triton.jit(noinline=True)
 def _add_slice(
     at: Buffers, index: int, row_count: int, number: int, NET: tl.constexpr, LAYER: tl.constexpr, TILES: tl.constexpr
@@ -87,7 +94,9 @@ def _sliced_step(at: Buffers, index: int, row_count: int, floor: float, NET: tl.
     first = at.parts + rows * parts * (NET.latents + TAIL)
     gradient = sum_parts(first + latents, mode == STEER, parts, TILES.slices, NET)
     tl.store(at.shifts + rows * NET.latents + latents, _step(at, rows, mode, gradient, floor), mode == STEER)
-    return _gate(at, rows, mode, active, sum_parts(first + NET.latents, active, parts, TILES.slices, NET), NET)
+    most = _gate(at, rows, mode, active, sum_parts(first + NET.latents, active, parts, TILES.slices, NET), NET)
+    _spare_weak(at, rows, mode, gradient, NET)
+    return most
 
 
 @triton.jit(noinline=True)
@@ -116,7 +125,10 @@ def _end_step(
     rows, mode, _ = read_modes(at, index, row_count)
     shifts = at.shifts + rows * NET.latents + tl.arange(0, NET.latents)[None, :]
     going_on = done < tl.load(at.settings + rows * SETTING_COLUMNS + 2, mode == STEER, 0.0).to(tl.int32)
-    step = _step(at, rows, mode, codes_gradient(at, NET, LAYERS), floor)
+    gradient = codes_gradient(at, NET, LAYERS)
+    if done == 0:
+        _spare_weak(at, rows, mode, gradient, NET)
+    step = _step(at, rows, mode, gradient, floor)
     tl.store(shifts, tl.load(shifts, tl.where(done > 0, going_on, False), 0.0) + step, going_on)
 
 

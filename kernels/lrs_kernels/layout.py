@@ -72,6 +72,7 @@ class Layout(NamedTuple):
     """not `value`, which a Triton constant has itself"""
     value_bias: int
     guide: int
+    least_gradient: int
     mean: int
 
 
@@ -107,6 +108,7 @@ def pack(
     value: Tensor,
     value_bias: Tensor,
     guide: Tensor,
+    least_gradient: float,
 ) -> Packed:
     """`encoder` and `decoder` are [latents, hidden]."""
     matrices: list[Tensor] = []
@@ -150,6 +152,7 @@ def pack(
         value_weight=store(value, placed[-1].width),
         value_bias=store(value_bias),
         guide=store(guide, placed[-1].width),
+        least_gradient=store(mean.new_tensor(least_gradient)),
         mean=store(mean, padded_hidden),
     )
     return Packed(torch.cat(matrices), torch.cat(vectors), layout, tuple(placed))

@@ -1,7 +1,7 @@
 """The fused step, in three launches. For each row that is not off, with h = hidden + residual:
 
 z = encode(h);  reward = sigmoid(value(z))
-steered = steering and (reward < reward_threshold or confidence < confidence_threshold)
+steered = steering and (reward < reward_threshold or confidence < confidence_threshold) and |g| >= least_gradient
 if steered, `steps` times:  z += step_size * g / (|g| + floor),  g = d guide / dz
 hidden += (z_K - z_0) decoder, times |h - mean| if relative
 """

@@ -162,7 +162,7 @@ def check_destination(folder: Path) -> Bundle | None:
 
 def _oldest_format(network: Network) -> int:
     """A bundle that uses nothing new stays readable by older releases."""
-    return 2 if network.sae.most_active is None else 3
+    return 2 if network.sae.most_active is None and not network.least_gradient else 3
 
 
 def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:

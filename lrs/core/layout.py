@@ -54,7 +54,7 @@ BUNDLE = {
         **{"top_k": int | None, "most_active?": int},
     },
     "reward": {"input_norm": bool, "layers": [{"width": int, "activation": str}]},
-    "step": {"relative": bool, "gradient_floor": NUMBER},
+    "step": {"relative": bool, "gradient_floor": NUMBER, "least_gradient?": NUMBER},
     "settings": _SETTINGS,
     "score": _SCORE,
     "prompt": PROMPT,

@@ -49,6 +49,8 @@ class Network:
     """steps follow g / (|g| + floor), so they shrink where the gradient is weak"""
     directions: Tensor | None = None
     """a copy of the SAE's decoder that was tuned for steering"""
+    least_gradient: float = 0.0
+    """a token is left alone if its first gradient is shorter: a correction would barely change its reward"""
 
     @property
     def decoder(self) -> Tensor:
@@ -80,10 +82,11 @@ class Network:
         if self.sae.most_active is None:
             del sae["most_active"]  # so that releases without it still read the bundle
         layers = [{"width": len(layer.bias), "activation": layer.activation} for layer in self.reward.layers]
+        gate = {"least_gradient": self.least_gradient} if self.least_gradient else {}
         return {
             "sae": {"latents": self.sae.latents, **sae},
             "reward": {"input_norm": self.reward.input_norm, "layers": layers},
-            "step": {"relative": self.relative, "gradient_floor": self.gradient_floor},
+            "step": {"relative": self.relative, "gradient_floor": self.gradient_floor, **gate},
         }
 
     def check(self, hidden_size: int) -> None:
@@ -96,6 +99,8 @@ class Network:
             raise LRSError("gradient_floor and input_scale must be finite and above 0")
         if self.sae.most_active is not None and (type(self.sae.most_active) is not int or self.sae.most_active < 1):
             raise LRSError(f"most_active must be a whole number of at least 1; got {self.sae.most_active!r}")
+        if not 0 <= self.least_gradient < math.inf:
+            raise LRSError(f"least_gradient must be finite and at least 0; got {self.least_gradient!r}")
         expected = {
             **dict.fromkeys(("sae.mean", "sae.decoder_bias"), (hidden_size,)),
             **dict.fromkeys(("sae.encoder", "sae.decoder", "step.directions"), (latents, hidden_size)),
@@ -113,13 +118,14 @@ class Network:
             if not tensor.isfinite().all():
                 raise LRSError(f"{name} holds a value that is not finite")
 
-    def shift(self, codes: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float]) -> Tensor:
-        """The change in the codes after one gradient step per entry of `step_sizes`."""
-        shift = None
+    def shift(
+        self, codes: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float], gradient: Tensor | None = None
+    ) -> Tensor:
+        """The change in the codes after one step per entry of `step_sizes`. `gradient` is the first, if known."""
+        shift, gradient = None, self.reward.gradient(tape) if gradient is None else gradient
         for step_size in step_sizes:
             if shift is not None:
-                _, tape = self.reward.forward(codes + shift)
-            gradient = self.reward.gradient(tape)
+                gradient = self.reward.gradient(self.reward.forward(codes + shift)[1])
             length = torch.linalg.vector_norm(gradient, dim=-1, keepdim=True)
             step = gradient / (length + self.gradient_floor) * step_size
             shift = step if shift is None else shift + step
@@ -128,7 +134,9 @@ class Network:
 
     def correction(self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float]) -> Tensor:
         """The change in `h`."""
-        shift = self.shift(codes, tape, step_sizes)
+        return self._decoded(self.shift(codes, tape, step_sizes), distance)
+
+    def _decoded(self, shift: Tensor, distance: Tensor) -> Tensor:
         return linear(shift * distance if self.relative else shift, self._decoder_columns)
 
     @torch.inference_mode()
@@ -165,6 +173,11 @@ class Network:
             mode, step_size, steps, reward_threshold, confidence_threshold = rows[index]
             fragile = reward < reward_threshold or confidences[index] < confidence_threshold
             plans.append([step_size] * int(steps) if mode == STEER and fragile else [])
+        gradient = None
+        if self.least_gradient and any(plans):
+            gradient = self.reward.gradient(tape)
+            weak = (torch.linalg.vector_norm(gradient, dim=-1) < self.least_gradient).tolist()
+            plans = [[] if is_weak else plan for plan, is_weak in zip(plans, weak, strict=True)]
         results[chosen] = results.new_tensor([(r, bool(plan)) for r, plan in zip(rewards, plans, strict=True)])
         if not (most := max(map(len, plans))):
             return
@@ -172,7 +185,7 @@ class Network:
         sizes: Sequence[Tensor | float] = plans[0]
         if plans.count(plans[0]) < len(plans):
             sizes = results.new_tensor([plan + [0.0] * (most - len(plan)) for plan in plans]).split(1, dim=1)
-        corrected = self.correction(codes, distance, tape, sizes).add_(original)
+        corrected = self._decoded(self.shift(codes, tape, sizes, gradient), distance).add_(original)
         if hidden.dtype == torch.float16:
             limit = torch.finfo(torch.float16).max
             corrected = corrected.clamp(-limit, limit)

@@ -14,7 +14,7 @@ Heads = Callable[[Tensor], tuple[Tensor, Tensor]]
 def reference_step(
     network: Network, states: Tensor, step_size: float, steps: int, heads: Heads | None = None
 ) -> tuple[Tensor, Tensor]:
-    """`(reward, correction)` of every row, in fp64 on the CPU.
+    """`(reward, correction)` of every row, in fp64 on the CPU. Of the gates, only `least_gradient` applies.
 
     `heads` maps codes to value and guide logits, for a reward model that is not folded.
     """
@@ -29,11 +29,12 @@ def reference_step(
     if network.sae.most_active is not None:
         order = start.where(start != 0, -torch.inf).argsort(dim=-1, descending=True, stable=True)
         start = start.scatter(-1, order[..., network.sae.most_active :], 0.0)
-    codes = start
+    codes, lengths = start, []
     for _ in range(steps):
         with torch.enable_grad():
             codes = codes.detach().requires_grad_()
             (gradient,) = torch.autograd.grad(heads(codes)[1].sum(), codes)
-        codes = codes.detach() + step_size * gradient / (gradient.norm(dim=-1, keepdim=True) + network.gradient_floor)
-    correction = (codes - start) @ network.decoder
+        lengths.append(gradient.norm(dim=-1, keepdim=True))
+        codes = codes.detach() + step_size * gradient / (lengths[-1] + network.gradient_floor)
+    correction = (codes - start).masked_fill(lengths[0] < network.least_gradient, 0) @ network.decoder
     return heads(start)[0].detach().sigmoid(), correction * distance if network.relative else correction

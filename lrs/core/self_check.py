@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,6 +25,11 @@ KINDS = [
 COPIES = 7
 CHECKED_ROWS = COPIES * len(KINDS)
 REWARD_TOLERANCE, CORRECTION_TOLERANCE = 0.01, 0.1
+
+
+def probes(network: Network) -> list[Network]:
+    """Networks of the same build, whose `least_gradient` no row is near: rounding could rightly tip such a row."""
+    return [replace(network, least_gradient=least) for least in ((0.0, 1e30) if network.least_gradient else (0.0,))]
 
 
 def _captured(call: Callable[[], None], device: torch.device) -> Callable[[], None]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lrs.core.network import Network, Step, moved
-from lrs.core.self_check import CHECKED_ROWS, check_kernel
+from lrs.core.self_check import CHECKED_ROWS, check_kernel, probes
 from lrs.errors import LRSError
 from lrs_kernels.layout import RESULT_COLUMNS, SETTING_COLUMNS
 
@@ -57,6 +57,7 @@ def build_step(network: Network, device: torch.device, backend: str, rows: int) 
         value=reward.value,
         value_bias=reward.value_bias,
         guide=reward.guide,
+        least_gradient=network.least_gradient,
     )
     return FusedStep(packed, rows, sae.unit_norm, network.relative, network.gradient_floor)
 
@@ -93,7 +94,7 @@ class Site:
         self.backend = choose_backend(device)
         # Buffers made in inference mode could not be written outside it.
         with torch.inference_mode(False):
-            self.step = build_step(network, device, self.backend, max(rows, CHECKED_ROWS))
+            self.step = build_step(network, device, self.backend, rows)
             self.settings = torch.zeros(rows, SETTING_COLUMNS, dtype=torch.float32, device=device)
             self.confidence = torch.ones(rows, dtype=torch.float32, device=device)
             self.results = torch.zeros(rows, RESULT_COLUMNS, dtype=torch.float32, device=device)
@@ -102,7 +103,8 @@ class Site:
             for state_type in [dtype] if dtype else [torch.bfloat16, torch.float16, torch.float32]:
                 build = repr(network.description()), len(network.sae.mean), device, state_type
                 if build not in _checked_builds:
-                    check_kernel(self.step, network, device, state_type)
+                    for probe in probes(network):
+                        check_kernel(build_step(probe, device, self.backend, CHECKED_ROWS), probe, device, state_type)
                     _checked_builds.add(build)
         self.key = key or uuid.uuid4().hex
         _sites[self.key] = self

@@ -61,6 +61,15 @@ def test_an_older_release_refuses_sparse_codes_and_still_reads_the_rest(folder, 
         lrs.load(tmp_path / "sparse")
 
 
+def test_an_older_release_refuses_a_token_gate(bundle, folder, monkeypatch):
+    assert "least_gradient" not in (folder / "config.json").read_text()
+    lrs.save(replace(bundle, network=replace(bundle.network, least_gradient=0.25)), folder)
+    assert lrs.load(folder).network.least_gradient == 0.25
+    monkeypatch.setattr("lrs.core.bundle_files.FORMAT_VERSION", 2)
+    with pytest.raises(lrs.LRSError, match=r"version 3.*Upgrade"):
+        lrs.load(folder)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
@@ -77,6 +86,7 @@ def test_an_older_release_refuses_sparse_codes_and_still_reads_the_rest(folder, 
         (lambda config: config["model"].update(hidden_size=64), "has shape"),
         (lambda config: config["reward"]["layers"][0].update(activation="tanh"), "unknown activation"),
         (lambda config: config["step"].update(gradient_floor=0), "gradient_floor"),
+        (lambda config: config["step"].update(least_gradient=-1), "least_gradient"),
         (lambda config: config["score"].update(bias=math.inf), "must be finite"),
     ],
 )
