@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 WORKERS = min(os.cpu_count() or 1, 12)  # the tests mostly wait for the compiler
-TESTS = [f"tests/{name}.py" for name in ("core/test_step", "core/test_step_launches", "hf/test_steer", "hf/test_scope")]
+TESTS = [f"tests/core/test_{name}.py" for name in ("step", "step_launches", "sparse_codes", "token_gate")]
+TESTS += ["tests/hf/test_steer.py", "tests/hf/test_scope.py"]
 SECONDS = {"pytest": 220, "benchmarks.gpu_step": 250, "benchmarks.graph_decode": 100}
 
 

@@ -21,7 +21,7 @@ from tests.synthetic import RECIPES
 
 DEVICE = torch.device("cuda", 0)
 VOCABULARY = 152_064
-CASES = {"default": (1, 16, 64, 256), "widest": (1, 256), "paper": (1, 256)}
+CASES = {"default": (1, 16, 64, 256), "sparse": (1, 16, 64, 256), "widest": (1, 256), "paper": (1, 256)}
 MOSTLY_OFF = ((1, 0), (256, 0), (8192, 0), (8192, 64), (8192, 8192))
 
 

@@ -47,7 +47,7 @@ def default_network(hidden_size: int, latents: int = 256, width: int = 640, seed
         return Network(random_sae(hidden_size, latents, False), RewardModel((layer,), value, torch.tensor(0.1), guide))
 
 
-def sparse_network(hidden_size: int, latents: int = 256, width: int = 640, most_active: int = 32) -> Network:
+def sparse_network(hidden_size: int, latents: int = 512, width: int = 512, most_active: int = 32) -> Network:
     network = default_network(hidden_size, latents, width)
     return replace(network, sae=replace(network.sae, most_active=most_active))
 
@@ -56,4 +56,5 @@ RECIPES: dict[str, Callable[[int], Network]] = {
     "paper": lambda hidden_size: paper_network(hidden_size)[0],
     "default": default_network,
     "widest": lambda hidden_size: default_network(hidden_size, latents=512),
+    "sparse": sparse_network,
 }

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from lrs_kernels import layout
+from lrs_kernels.codes import limit_codes
 from lrs_kernels.shared import (
     RESULT_COLUMNS,
     ROWS,
@@ -21,21 +22,6 @@ from lrs_kernels.shared import (
 
 KEEP = tl.constexpr(layout.KEEP)
 NORM_FLOOR = tl.constexpr(layout.NORM_FLOOR)
-
-
-@triton.jit
-def keep_largest(codes: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Of each row's codes that are not 0, the `COUNT` largest; in a tie, the first."""
-    bits = codes.to(tl.uint32, bitcast=True)
-    ranks = tl.where(codes > 0, bits | 0x80000000, tl.where(codes < 0, bits ^ 0xFFFFFFFF, 0))  # in the codes' order
-    last = tl.full((codes.shape[0], 1), 0, tl.uint32)
-    bit = tl.full((1, 1), 0x80000000, tl.uint32)
-    for _ in range(32):  # the rank of the last to stay, a bit at a time
-        last = tl.where(tl.sum((ranks >= (last | bit)).to(tl.int32), 1, keep_dims=True) >= COUNT, last | bit, last)
-        bit >>= 1
-    places_left = COUNT - tl.sum((ranks > last).to(tl.int32), 1, keep_dims=True)
-    stays = (ranks > last) | ((ranks == last) & (tl.cumsum((ranks == last).to(tl.int32), 1) <= places_left))
-    return tl.where(stays, codes, 0.0)
 
 
 @triton.jit
@@ -102,11 +88,12 @@ def encode_kernel(
             if UNIT_NORM:
                 codes /= tl.maximum(distance, NORM_FLOOR)
             codes += bias
-            codes = tl.where(codes > threshold, codes, 0.0)
-            if NET.most_active > 0:
-                codes = keep_largest(codes, NET.most_active)
-            tl.store(at.codes + rows * NET.latents + latents, codes, active)
+            tl.store(at.codes + rows * NET.latents + latents, tl.where(codes > threshold, codes, 0.0), active)
             tl.store(at.distances + rows, distance, tl.where(group == 0, active, False))
+            # The limit needs whole rows, so it falls to the last tile of latents to finish.
+            counter = at.arrivals + tl.num_programs(0) * tl.num_programs(1) + tl.program_id(0)
+            if NET.most_active > 0 and is_last(counter, tl.num_programs(1)):
+                limit_codes(at, row_count, NET)
 
     if group + part == 0:
         tl.store(at.results + rows * RESULT_COLUMNS + tl.arange(0, RESULT_COLUMNS)[None, :], 0.0, rows < row_count)

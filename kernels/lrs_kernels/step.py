@@ -84,7 +84,7 @@ class FusedStep:
             encode_kernel,
             (row_tiles, layout.latents // tiles.latents, spans),
             (at, hidden, residual, kept, rows, len(kept), *strides, layout, tiles, self.unit_norm, overlap),
-            ENCODE_OPTIONS,
+            CLIMB_OPTIONS if layout.most_active else ENCODE_OPTIONS,  # the limit holds whole rows too
         )
         yield Launch(
             climb_kernel,

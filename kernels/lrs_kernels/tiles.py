@@ -38,7 +38,7 @@ def choose_tiles(layout: Layout, layers: tuple[LayerLayout, ...], weight_bytes: 
     return Tiles(
         span=span,
         spans=-(-layout.hidden // span),
-        latents=layout.latents if layout.most_active else min(layout.latents, 64),
+        latents=min(layout.latents, 64),
         units=units,
         slices=width // units if can_slice else 0,
         columns=min(layout.padded_hidden, across_latents),

@@ -23,4 +23,5 @@ def checksum(tensors: Mapping[str, Tensor], context: Any = None) -> str:
 
 def sae_checksum(sae: SAE) -> str:
     tensors = {name: value for name, value in vars(sae).items() if isinstance(value, Tensor)}
-    return checksum(tensors, [sae.unit_norm, sae.input_scale, sae.activation, sae.top_k])
+    limit = [] if sae.most_active is None else [sae.most_active]  # so that stored checksums still match
+    return checksum(tensors, [sae.unit_norm, sae.input_scale, sae.activation, sae.top_k, *limit])

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.synthetic import RECIPES
+
 ROOT = Path(__file__).parents[2]
 OLDEST_TRITON = Path(sys.prefix) / "oldest-triton"
 
@@ -27,7 +29,7 @@ def build(*flags, first_on_path=()):
 )
 def test_kernel_compiles_for_three_gpu_generations_within_its_limits(dtype, capabilities):
     builds = build("--dtypes", dtype, "--capabilities", *map(str, capabilities))
-    assert [build["sm"] for build in builds] == capabilities * 3
+    assert [build["sm"] for build in builds] == capabilities * len(RECIPES)
     assert [build for build in builds if build["spilled_bytes"] or build["registers"] > 128] == []
     assert all((build["tensor_core_instructions"] == 0) == (build["dtype"] == "fp32") for build in builds)
     assert all(build["launches"] <= 3 and not build["tf32_instructions"] for build in builds)
@@ -38,4 +40,4 @@ def test_kernel_compiles_for_three_gpu_generations_within_its_limits(dtype, capa
 @pytest.mark.skipif(not OLDEST_TRITON.exists(), reason="make test installs it")
 def test_kernel_compiles_on_the_oldest_triton_whose_interpreter_accepts_more_than_its_compiler():
     builds = build("--capabilities", "90", "--dtypes", "fp16", "--plain", first_on_path=[OLDEST_TRITON])
-    assert [(build["triton"][:3], build["spilled_bytes"]) for build in builds] == [("3.6", 0)] * 3
+    assert [(build["triton"][:3], build["spilled_bytes"]) for build in builds] == [("3.6", 0)] * len(RECIPES)

@@ -11,15 +11,16 @@ from lrs.core.settings import Settings
 from lrs.core.site import Site, build_step
 from lrs.errors import LRSError
 from tests.core.test_step import DEVICE, run, states, worst_error
-from tests.synthetic import RECIPES, default_network, paper_network
+from tests.synthetic import RECIPES, default_network, paper_network, sparse_network
 
 OFF = Settings(mode="off")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("recipe", ["default", "paper"])
+@pytest.mark.parametrize("recipe", ["default", "sparse", "paper"])
 def test_a_row_has_the_same_bits_whatever_its_neighbours_and_the_size_of_the_batch(recipe, dtype, monkeypatch):
-    network = paper_network(1100)[0] if recipe == "paper" else default_network(1100, 70, 300)
+    make = sparse_network if recipe == "sparse" else default_network
+    network = paper_network(1100)[0] if recipe == "paper" else make(1100, 70, 300)
     hidden, residual, own = states(35, 1100, dtype) / 4096, states(35, 1100, dtype, seed=1), Settings(step_size=0.5)
     residual[32] = torch.nan
     alone = run("triton", network, hidden[34:], own, residual[34:])
@@ -33,9 +34,10 @@ def test_a_row_has_the_same_bits_whatever_its_neighbours_and_the_size_of_the_bat
     assert torch.equal(among[0][34:], alone[0]) and among[1][34] == alone[1][0]
 
 
-def test_a_call_inherits_no_counter_and_no_part_from_the_last(monkeypatch):
+@pytest.mark.parametrize("make", [default_network, sparse_network])
+def test_a_call_inherits_no_counter_and_no_part_from_the_last(make, monkeypatch):
     monkeypatch.setattr("lrs_kernels.step.SPREAD_ROWS", 32)
-    network = default_network(600, 70, 300)
+    network = make(600, 70, 300)
     step = build_step(network, DEVICE, "triton", 20)
     for seed, (rows, steps) in enumerate([(20, 2), (3, 1), (3, 1)]):
         source, results = states(rows, 600, seed=seed), torch.ones(rows, 2, device=DEVICE)
