@@ -56,5 +56,5 @@ RECIPES: dict[str, Callable[[int], Network]] = {
     "paper": lambda hidden_size: paper_network(hidden_size)[0],
     "default": default_network,
     "widest": lambda hidden_size: default_network(hidden_size, latents=512),
-    "sparse": sparse_network,
+    "sparse": lambda hidden_size: replace(sparse_network(hidden_size), least_gradient=1e-6),
 }

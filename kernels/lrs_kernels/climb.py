@@ -95,7 +95,8 @@ def _sliced_step(at: Buffers, index: int, row_count: int, floor: float, NET: tl.
     gradient = sum_parts(first + latents, mode == STEER, parts, TILES.slices, NET)
     tl.store(at.shifts + rows * NET.latents + latents, _step(at, rows, mode, gradient, floor), mode == STEER)
     most = _gate(at, rows, mode, active, sum_parts(first + NET.latents, active, parts, TILES.slices, NET), NET)
-    _spare_weak(at, rows, mode, gradient, NET)
+    if NET.least_gradient >= 0:
+        _spare_weak(at, rows, mode, gradient, NET)
     return most
 
 
@@ -126,7 +127,7 @@ def _end_step(
     shifts = at.shifts + rows * NET.latents + tl.arange(0, NET.latents)[None, :]
     going_on = done < tl.load(at.settings + rows * SETTING_COLUMNS + 2, mode == STEER, 0.0).to(tl.int32)
     gradient = codes_gradient(at, NET, LAYERS)
-    if done == 0:
+    if NET.least_gradient >= 0 and done == 0:
         _spare_weak(at, rows, mode, gradient, NET)
     step = _step(at, rows, mode, gradient, floor)
     tl.store(shifts, tl.load(shifts, tl.where(done > 0, going_on, False), 0.0) + step, going_on)

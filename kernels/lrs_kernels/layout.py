@@ -73,6 +73,7 @@ class Layout(NamedTuple):
     value_bias: int
     guide: int
     least_gradient: int
+    """-1 for none"""
     mean: int
 
 
@@ -152,7 +153,7 @@ def pack(
         value_weight=store(value, placed[-1].width),
         value_bias=store(value_bias),
         guide=store(guide, placed[-1].width),
-        least_gradient=store(mean.new_tensor(least_gradient)),
+        least_gradient=store(mean.new_tensor(least_gradient)) if least_gradient else -1,
         mean=store(mean, padded_hidden),
     )
     return Packed(torch.cat(matrices), torch.cat(vectors), layout, tuple(placed))

@@ -132,11 +132,12 @@ class Network:
         assert shift is not None
         return shift
 
-    def correction(self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float]) -> Tensor:
+    def correction(
+        self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float],
+        gradient: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
         """The change in `h`."""
-        return self._decoded(self.shift(codes, tape, step_sizes), distance)
-
-    def _decoded(self, shift: Tensor, distance: Tensor) -> Tensor:
+        shift = self.shift(codes, tape, step_sizes, gradient)
         return linear(shift * distance if self.relative else shift, self._decoder_columns)
 
     @torch.inference_mode()
@@ -185,7 +186,7 @@ class Network:
         sizes: Sequence[Tensor | float] = plans[0]
         if plans.count(plans[0]) < len(plans):
             sizes = results.new_tensor([plan + [0.0] * (most - len(plan)) for plan in plans]).split(1, dim=1)
-        corrected = self._decoded(self.shift(codes, tape, sizes, gradient), distance).add_(original)
+        corrected = self.correction(codes, distance, tape, sizes, gradient).add_(original)
         if hidden.dtype == torch.float16:
             limit = torch.finfo(torch.float16).max
             corrected = corrected.clamp(-limit, limit)

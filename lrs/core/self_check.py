@@ -29,7 +29,7 @@ REWARD_TOLERANCE, CORRECTION_TOLERANCE = 0.01, 0.1
 
 def probes(network: Network) -> list[Network]:
     """Networks of the same build, whose `least_gradient` no row is near: rounding could rightly tip such a row."""
-    return [replace(network, least_gradient=least) for least in ((0.0, 1e30) if network.least_gradient else (0.0,))]
+    return [replace(network, least_gradient=least) for least in ((1e-30, 1e30) if network.least_gradient else (0.0,))]
 
 
 def _captured(call: Callable[[], None], device: torch.device) -> Callable[[], None]:

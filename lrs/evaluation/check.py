@@ -9,6 +9,7 @@ import torch
 from lrs.core.bundle import Bundle
 from lrs.core.prompt import PromptStyle
 from lrs.core.reference import reference_step
+from lrs.core.self_check import probes
 from lrs.core.settings import MODES, Settings
 from lrs.core.site import Site
 from lrs.engines.protocol import Completion, Sampling
@@ -22,7 +23,7 @@ QUESTIONS = [f"A shelf holds {7 + count} jars. How many jars do {3 + count} shel
 
 def check_step(bundle: Bundle, device: torch.device) -> dict[str, Any]:
     """The op against autograd, on random states of the size that the SAE expects."""
-    network, sae = bundle.network, bundle.network.sae
+    network, sae = probes(bundle.network)[0], bundle.network.sae
     noise = torch.randn(ROWS, len(sae.mean), generator=torch.Generator().manual_seed(0))
     states = sae.mean + torch.nn.functional.normalize(noise) / (1 if sae.unit_norm else sae.input_scale)
     site = Site(network, device, ROWS)

@@ -123,7 +123,10 @@ def test_the_view_command_writes_that_page_with_the_settings_given(cli, lab, bun
     assert (tmp_path / "page.html").read_text().count('class="steered"') == len(trace.steered) > 0
 
 
-def test_check_fails_when_the_step_is_wrong(bundle, monkeypatch):
+@pytest.mark.parametrize(("most_active", "least_gradient"), [(None, 0.0), (4, 1e3)])
+def test_check_fails_when_the_step_is_wrong(bundle, most_active, least_gradient, monkeypatch):
+    sae = replace(bundle.network.sae, most_active=most_active)
+    bundle = replace(bundle, network=replace(bundle.network, sae=sae, least_gradient=least_gradient))
     assert check_step(bundle, torch.device("cpu"))["passed"]
     correction = type(bundle.network).correction
     monkeypatch.setattr(type(bundle.network), "correction", lambda *arguments: correction(*arguments) * 1.001)
