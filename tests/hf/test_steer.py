@@ -181,7 +181,9 @@ def test_compiled_static_cache_follows_the_block_in_and_out(model, bundle):
         frames.append(len(graphs))
 
     assert torch.equal(model.generate(IDS), stock)
-    assert 1 < frames[0] == frames[1] < frames[2]
+    assert 1 < frames[0] <= frames[1] < frames[2]
+    # Torch 2.11, which some GPU machines have, drops a graph once the wrapper that it was traced through is freed.
+    assert frames[0] == frames[1] or torch.__version__ < "2.14"
 
 
 def test_peft_model_is_steered(model, bundle):
