@@ -9,7 +9,6 @@ from torch import Tensor
 
 from lrs.core.bundle import Bundle
 from lrs.core.network import Network, moved
-from lrs.core.self_check import CHECKED_ROWS
 from lrs.core.site import Site, build_step
 from lrs.errors import LRSError
 
@@ -33,8 +32,9 @@ def _tensor_pairs(old: Any, new: Any, name: str) -> Iterator[tuple[Tensor, Tenso
 
 def _with_floor(network: Network, floor: float) -> Network:
     """The same step, g / (|g| + floor), under the floor that a launch was captured with: g scales with the guide."""
-    guide = network.reward.guide * (floor / network.gradient_floor)
-    return replace(network, reward=replace(network.reward, guide=guide), gradient_floor=floor)
+    factor = floor / network.gradient_floor
+    reward = replace(network.reward, guide=network.reward.guide * factor)
+    return replace(network, reward=reward, gradient_floor=floor, least_gradient=network.least_gradient * factor)
 
 
 class Slot:
@@ -50,7 +50,7 @@ class Slot:
         """A bundle that does not fit leaves the slot as it was."""
         site = self.site
         network = _with_floor(bundle.network, site.network.gradient_floor)
-        step = build_step(network, site.settings.device, site.backend, max(len(site.settings), CHECKED_ROWS))
+        step = build_step(network, site.settings.device, site.backend, len(site.settings))
         if site.backend == "torch":  # which no graph can capture
             site.step = step
         else:
