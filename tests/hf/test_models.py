@@ -17,7 +17,7 @@ from lrs.engines.hf.capacity import Capacity
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.loading import load_model, load_tokenizer
 from lrs.engines.hf.states import each_layer_states, layer_states
-from lrs.engines.hf.teacher import steered_logits
+from lrs.engines.hf.teacher import Teacher, steered_logits
 from lrs.engines.protocol import Recording, Sampling
 from tests import tiny
 from tests.hf import families
@@ -205,6 +205,16 @@ def test_the_guides_pass_corrects_only_answers_and_has_the_true_gradient(family)
     assert torch.allclose(logits, torch.cat(expected), atol=1e-3)
     ours, true = (torch.autograd.grad(part.logsumexp(1).sum(), push)[0] for part in (logits, torch.cat(expected)))
     assert torch.allclose(ours, true, atol=1e-3) and true.any()
+
+
+@pytest.mark.parametrize("family", sorted(PLAIN_FAMILIES))
+def test_recorded_states_stand_in_for_the_lower_layers(family):
+    teacher, answers = Teacher(families.model(family), 1, PROMPTS), [tiny.prompt(length, 9) for length in (5, 3, 4)]
+    seen = []
+    expected = teacher.logits([2, 0, 2], answers, lambda hidden: seen.append(hidden.clone()) or hidden.sin())
+
+    assert torch.allclose(teacher.logits([2, 0, 2], answers, torch.sin, seen[0]), expected, atol=1e-4)
+    assert not torch.allclose(teacher.logits([2, 0, 2], answers, torch.sin, -seen[0]), expected, atol=1e-2)
 
 
 @pytest.mark.slow
