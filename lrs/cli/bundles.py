@@ -10,7 +10,7 @@ from lrs.core.prompt import PromptStyle
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
 from lrs.reports.text import aligned
-from lrs.training.options import CollectOptions, TrainOptions, VotingOptions
+from lrs.training.options import CollectOptions, RoundOptions, TrainOptions, VotingOptions
 
 OUT = flag("--out DIR", "the bundle's folder", required=True)
 COLLECTION = (
@@ -38,7 +38,7 @@ def _made(bundle: Any, grader: str | None = None, traces: Path | None = None) ->
     flag("--layers N", "try each, and keep the best on validation", nargs="+"),
     flag("--sample-size N", "problems to try first, to see that there is something to learn; 0 skips (default: 32)"),
     *COLLECTION,
-    *map(options, (TrainOptions, VotingOptions)),
+    *map(options, (TrainOptions, RoundOptions, VotingOptions)),
 )
 def fit(**given: Any) -> Output:
     """Collect traces, train a bundle and tune it. A rerun resumes."""

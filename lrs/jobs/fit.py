@@ -17,6 +17,7 @@ from lrs.engines.session import Model, Session
 from lrs.errors import LRSError
 from lrs.evaluation.arms import Runner
 from lrs.jobs.inputs import Folder, columns, path_of, popped
+from lrs.jobs.rounds import RoundsJob
 from lrs.jobs.sample import check_sample
 from lrs.jobs.tuning.tune import Trial, best_of, merit, trial_on
 from lrs.tasks.formats import Source
@@ -26,7 +27,7 @@ from lrs.tasks.responses import read_traces
 from lrs.training import manifest, ranks
 from lrs.training.collect import Collection, summary
 from lrs.training.destination import check_same_job, saved
-from lrs.training.options import CollectOptions, TrainOptions, VotingOptions
+from lrs.training.options import CollectOptions, RoundOptions, TrainOptions, VotingOptions
 from lrs.training.store import TraceStore
 from lrs.training.train import Training
 
@@ -78,12 +79,20 @@ def fit(
 
     Further keywords are `tokenizer` and the other flags of `lrs fit`, such as `solutions`, `max_tokens` and `engine`.
     """
-    recipe, voting = popped(options, TrainOptions), VotingOptions(**popped(options, VotingOptions))
+    recipe, voting = TrainOptions(**popped(options, TrainOptions)), VotingOptions(**popped(options, VotingOptions))
+    if (of_rounds := popped(options, RoundOptions)) and recipe.recipe != "rounds":
+        raise LRSError(f"`{min(of_rounds)}` is for `recipe` rounds")
     collection, folder = _collection(model, grader, problems=problems, labelled=labelled, **options), path_of(out)
     with collection.session as session, ranks.locked(folder), torch.random.fork_rng([]), ExitStack() as held:
-        training = Training(session, TrainOptions(**recipe), collection.sampling.seed, collection.grader)
         root = path_of(traces) or (folder and Path(f"{folder.resolve()}.traces"))
         root = root or Path(held.enter_context(tempfile.TemporaryDirectory(prefix="lrs-")))
+        if recipe.recipe == "rounds":
+            if layers:
+                raise LRSError("`recipe` rounds trains on one layer: give `layer` in place of `layers`")
+            rounds = RoundsJob(collection, recipe, RoundOptions(**of_rounds))
+            return saved(rounds.run(root, folder, voting, sample_size), folder)
+
+        training = Training(session, recipe, collection.sampling.seed, collection.grader)
         jobs, settings = _by_layer(collection, training, root, layers), collection.settings()
         if folder:
             check_same_job(folder, training.inputs(settings), settings, [job.recording.layer for job in jobs.values()])

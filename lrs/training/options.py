@@ -1,5 +1,6 @@
 """What users can set in training. Each field's docstring is its flag's help."""
 
+import math
 from dataclasses import dataclass
 
 from lrs.errors import LRSError
@@ -36,11 +37,39 @@ class VotingOptions:
 
 
 @dataclass(frozen=True)
+class RoundOptions:
+    token_budget: int = 500_000
+    """tokens to sample in all rounds"""
+    learning_rate: float = 2e-4
+    """of the rounds; lower it if their accuracy falls"""
+    rollouts: int = 6
+    """samples of each problem in a round"""
+    rollout_temperature: float = 0.65
+    """their temperature"""
+    rollout_tokens: int | None = None
+    """a longer sample counts as wrong; by default, as long as any answer"""
+    brevity: str = "Show only the calculation, in one line."
+    """before the rounds, steering learns the right answers that this instruction gets"""
+    start: str | None = None
+    """go on from this bundle, which rounds made"""
+    steered_share: float = 1.0
+    """share of tokens to steer: those whose gradient is longest"""
+
+    def __post_init__(self) -> None:
+        if self.token_budget < 0 or self.rollouts < 2 or (self.rollout_tokens is not None and self.rollout_tokens < 2):
+            raise LRSError("`token_budget` must be at least 0, and `rollouts` and `rollout_tokens` at least 2")
+        if not (0 < self.rollout_temperature < math.inf and 0 < self.learning_rate < math.inf):
+            raise LRSError("`rollout_temperature` and `learning_rate` must be finite and above 0")
+        if not 0 < self.steered_share <= 1:
+            raise LRSError("`steered_share` must be above 0 and at most 1")
+
+
+@dataclass(frozen=True)
 class TrainOptions:
     recipe: str = "default"
-    """default; paper (the published method); or constant (one vector, as a baseline)"""
+    """default; rounds (from right and wrong alone); paper (the published method); or constant (a baseline)"""
     latents: int | None = None
-    """SAE features that the reward model reads: 256 by default, 10 for the paper's recipe"""
+    """SAE features that the reward model reads: 256 by default, 512 for rounds, 10 for the paper's recipe"""
     sae: str | None = None
     """use this SAE and train none: a SAELens or sparsify folder, RELEASE:ID, or a .pt file of Venhoff et al."""
     solutions: str | None = None
@@ -51,12 +80,14 @@ class TrainOptions:
     """share of the problems held out"""
 
     def __post_init__(self) -> None:
-        if self.recipe not in ("default", "paper", "constant"):
-            raise LRSError(f"the recipe must be default, paper or constant; got {self.recipe!r}")
+        if self.recipe not in ("default", "rounds", "paper", "constant"):
+            raise LRSError(f"the recipe must be default, rounds, paper or constant; got {self.recipe!r}")
         if self.latents is not None and not 5 <= self.latents <= 512:
             raise LRSError(f"latents must be from 5 to 512; got {self.latents}")
         if not 0 < self.validation_share < 1 or self.guide_passes < 0:
             raise LRSError("validation_share must lie between 0 and 1, and guide_passes be at least 0")
+        if self.recipe == "rounds" and (self.solutions is not None or self.sae or self.guide_passes != 1):
+            raise LRSError("`recipe` rounds takes no `solutions`, `sae` or `guide_passes`")
         if (self.solutions is not None or self.recipe == "constant") and not self.has_guide:
             raise LRSError(
                 "`solutions` and `recipe` constant need a guide, which `recipe` paper and `guide_passes` 0 skip"
@@ -64,7 +95,7 @@ class TrainOptions:
 
     @staticmethod
     def usual_latents(recipe: str | None, sae: str | None) -> int:
-        return 10 if recipe == "paper" and not sae else 256
+        return 10 if recipe == "paper" and not sae else 512 if recipe == "rounds" else 256
 
     @property
     def latent_count(self) -> int:

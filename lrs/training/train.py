@@ -48,6 +48,8 @@ class Training:
     """answer the problems again with steering, which needs the grader"""
 
     def __post_init__(self) -> None:
+        if self.options.recipe == "rounds":
+            raise LRSError("`recipe` rounds samples as it learns, and cannot train on a store: use lrs fit")
         self.foreign: ForeignSAE | None = read_sae(str(self.options.sae)) if self.options.sae else None
         self.solutions: list[guide.Worked] = []
         if (source := self.options.solutions) is not None:
