@@ -28,7 +28,7 @@ def launches(network: Network, dtype: str, has_residual: bool) -> list[Any]:
     site.settings[:] = torch.tensor(Settings().row())
     step: Any = build_step(network, hidden.device, "triton", 1)
     residual = hidden.clone() if has_residual else None
-    return list(step.launches(hidden, residual, site.settings, site.confidence, site.results, site.kept))
+    return list(step.launches(hidden, residual, site.settings, site.confidence, site.results, site.kept, site.pushes))
 
 
 def most_bytes(launch: Any) -> int:

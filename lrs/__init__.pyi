@@ -13,6 +13,7 @@ from .errors import LRSError as LRSError
 from .errors import LRSWarning as LRSWarning
 from .evaluation.view import view as view
 from .jobs.evaluate import evaluate as evaluate
+from .jobs.features import features as features
 from .jobs.fit import fit as fit
 from .jobs.grade import grade as grade
 from .jobs.solve import solve as solve

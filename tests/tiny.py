@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import lrs
 from lrs.core.bundle import Bundle, ModelInfo
+from lrs.core.reference import reference_step
 from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.trace import Scorer
@@ -91,3 +92,32 @@ def solo(model, bundle, ids, tokens, stop=True, **settings):
             torch.tensor([ids]), max_new_tokens=tokens, do_sample=False, eos_token_id=EOS if stop else None
         )
     return output[0, len(ids) :].tolist(), run.traces[0]
+
+
+def with_feature_ids(bundle):
+    """As if its features were cut from a wider SAE, whose ids they keep."""
+    sae = replace(bundle.network.sae, feature_ids=bundle.network.sae.feature_ids + 100)
+    return replace(bundle, network=replace(bundle.network, sae=sae))
+
+
+def pushing(bundle, pushes, with_step=False):
+    """What pushing features adds to a state, by the formula in the docs."""
+    network, settings, ids = bundle.network, bundle.settings, bundle.network.sae.feature_ids.tolist()
+    direction = sum(strength * network.decoder[ids.index(feature)] for feature, strength in pushes.items())
+
+    def change(state):
+        step = reference_step(network, state[0], settings.step_size, settings.steps)[1].float() if with_step else 0
+        return (state - network.sae.mean).norm() * direction + step
+
+    return change
+
+
+def hooked(model, layer, change, ids, tokens):
+    """The greedy tokens under a plain PyTorch hook, which adds `change(state)` to each generated token's state."""
+
+    def hook(module, inputs, state):
+        return state + change(state) if state.shape[1] == 1 else state
+
+    with model.model.layers[layer].register_forward_hook(hook):
+        output = model.generate(torch.tensor([ids]), max_new_tokens=tokens, do_sample=False, eos_token_id=None)
+    return output[0, len(ids) :].tolist()

@@ -1,12 +1,14 @@
-"""The third launch: decode each steered row's shift, and add it to the state."""
+"""The third launch: decode each steered row's shift and pushed features, and add them to the state."""
 
 import triton
 import triton.language as tl
 
 from lrs_kernels.shared import (
     FRESH,
+    MAX_LATENTS,
     RESULT_COLUMNS,
     ROWS,
+    SETTING_COLUMNS,
     STEER,
     Buffers,
     await_last_launch,
@@ -29,6 +31,7 @@ def decode_kernel(
         index, states = tl.program_id(1), hidden + rows.to(tl.int64) * hidden_stride
         prefetch(at.matrices + NET.decoder + index * TILES.columns * NET.latents, TILES.columns * NET.latents)
         scale = tl.load(at.vectors + NET.decoder_scale)
+        place = tl.load(at.settings + rows * SETTING_COLUMNS + 5, steering, 0.0).to(tl.int32)
         await_last_launch(OVERLAP)
         # Only the store depends on the gate, so that no load waits for this one.
         steered = tl.load(at.results + rows * RESULT_COLUMNS + 1, steering, 0.0, cache_modifier=FRESH) > 0
@@ -43,6 +46,7 @@ def decode_kernel(
             for start in range(0, NET.latents, depth):
                 latents = start + tl.arange(0, depth)
                 shift = tl.load(at.shifts + rows * NET.latents + latents[None, :], steering, 0.0, cache_modifier=FRESH)
+                shift += tl.load(at.pushes + place * MAX_LATENTS + latents[None, :], place > 0, 0.0)
                 change += product(shift, tl.load(at.matrices + NET.decoder + columns * NET.latents + latents[:, None]))
             state += change * scale
             if hidden.dtype.element_ty == tl.float16:

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 OFF, SCORE, STEER = 0, 1, 2
 KEEP = 3
-"""the row `(KEEP, index, 0, 0, 0)` only copies its state to `kept[index]`, if there is such a row"""
-SETTING_COLUMNS = 5  # mode, step size, steps, reward threshold, confidence threshold
+"""the row `(KEEP, index, 0, ...)` only copies its state to `kept[index]`, if there is such a row"""
+SETTING_COLUMNS = 6  # mode, step size, steps, reward threshold, confidence threshold, row of `pushes` or 0
 RESULT_COLUMNS = 2  # reward, steered
 ACTIVATIONS = ("relu", "silu", "norm")
 NORM_EPSILON = 1e-5

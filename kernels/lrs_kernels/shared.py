@@ -13,6 +13,7 @@ SCORE = tl.constexpr(layout.SCORE)
 STEER = tl.constexpr(layout.STEER)
 SETTING_COLUMNS = tl.constexpr(layout.SETTING_COLUMNS)
 RESULT_COLUMNS = tl.constexpr(layout.RESULT_COLUMNS)
+MAX_LATENTS = tl.constexpr(layout.MAX_LATENTS)
 TAIL = tl.constexpr(layout.ALIGNMENT)
 """A part of a sum has a number for each latent, and then a tail, for the squares or the logit."""
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -26,6 +27,7 @@ class Buffers(NamedTuple):
     settings: Any
     confidence: Any
     results: Any
+    pushes: Any
     matrices: Any
     vectors: Any
     parts: Any

@@ -3,7 +3,7 @@
 z = encode(h);  reward = sigmoid(value(z))
 steered = steering and (reward < reward_threshold or confidence < confidence_threshold) and |g| >= least_gradient
 if steered, `steps` times:  z += step_size * g / (|g| + floor),  g = d guide / dz
-hidden += (z_K - z_0) decoder, times |h - mean| if relative
+if steered:  hidden += (z_K - z_0 + its row of pushes) decoder, times |h - mean| if relative
 """
 
 from collections.abc import Iterator
@@ -67,14 +67,14 @@ class FusedStep:
 
     def launches(
         self, hidden: Tensor, residual: Tensor | None, settings: Tensor, confidence: Tensor, results: Tensor,
-        kept: Tensor,
+        kept: Tensor, pushes: Tensor,
     ) -> Iterator[Launch]:  # fmt: skip
         """States are [rows, hidden]; the other tensors are contiguous fp32."""
         rows, layout, overlap = len(hidden), self.layout, self.overlap
         if rows > self.rows or hidden.stride(1) != 1 or (residual is not None and residual.stride(1) != 1):
             raise ValueError(f"the fused step needs at most {self.rows} states, whose last dimension is contiguous")
         matrices, tiles = self.single if hidden.dtype == torch.float32 else self.half
-        at = Buffers(settings, confidence, results, matrices, self.vectors, **self.scratch)
+        at = Buffers(settings, confidence, results, pushes, matrices, self.vectors, **self.scratch)
         row_tiles, decoders = -(-rows // ROWS.value), -(-layout.hidden // tiles.columns)
         spans, slices = tiles.spans, max(tiles.slices, 1)
         if rows > SPREAD_ROWS:

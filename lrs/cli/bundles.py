@@ -27,7 +27,7 @@ def _made(bundle: Any, grader: str | None = None, traces: Path | None = None) ->
     source = ["--traces", str(traces)] if traces else ["--problems", "NEW_PROBLEMS"]
     words = ["lrs", "eval" if bundle.steering else "tune", "--bundle", bundle.name, *source]
     words += ["--grader", grader] if grader else []
-    data = {"bundle": bundle.name, "layer": bundle.layer, "settings": vars(bundle.settings)}
+    data = {"bundle": bundle.name, "layer": bundle.layer, "settings": bundle.settings.to_dict()}
     return Output(data | {"validation": bundle.validation}, f"wrote {bundle}\nnext: {shlex.join(words)}")
 
 
@@ -111,7 +111,11 @@ def evaluate(**given: Any) -> Output:
 
 @command(
     "import",
-    flag("sae", "a SAELens or sparsify folder, RELEASE:ID, or a .pt file of Venhoff et al."),
+    flag(
+        "sae",
+        "a SAELens or sparsify folder, RELEASE:ID, a .pt file of Venhoff et al., or a .gguf or .safetensors vector",
+    ),
+    flag("--strength P", "what to multiply a vector by, unless a request says otherwise (default: 1)"),
     flag("--reward FILE", "a reward checkpoint of the paper's design", type=Path),
     flag("--traces DIR", "a store: for a missing mean, or to train a reward model"),
     flag("--model MODEL", "by default, the store's or the SAE's own"),
@@ -120,7 +124,15 @@ def evaluate(**given: Any) -> Output:
     GRADER,
 )
 def import_(**given: Any) -> Output:
-    """Make a bundle from an SAE, and perhaps a reward model, trained elsewhere."""
+    """Make a bundle from a control vector, or from an SAE and perhaps a reward model."""
+    if (source := Path(given["sae"]).expanduser()).suffix.lower() in (".gguf", ".safetensors"):
+        if not {"sae", "model", "out"} <= given.keys() <= {"sae", "model", "out", "layer", "strength"}:
+            raise LRSError("a vector needs --model and --out, and takes only --layer and --strength besides")
+        from lrs.jobs.importing import import_vector
+
+        return _made(import_vector(source, **{name: value for name, value in given.items() if name != "sae"}))
+    if "strength" in given:
+        raise LRSError("--strength is for a vector, in a .gguf or .safetensors file")
     if "out" in given:
         from lrs.jobs.importing import import_sae
 

@@ -65,5 +65,5 @@ GRADER = flag("--grader NAME", "auto, math, choice, exact, FILE.py:FUNCTION or M
 PROBLEMS = flag("--problems FILE", SOURCE) | columns("problem") | GRADER
 MODEL = flag("--model MODEL", "by default, the model that the bundle was trained on")
 BUNDLE = flag("--bundle BUNDLE", f"a shipped name, a folder or a Hub id (default: {SHIPPED_BUNDLE})") | MODEL
-STEP = options(Settings, "step_size", "steps", "reward_threshold", "confidence_threshold", "scope")
+STEP = options(Settings, "step_size", "steps", "reward_threshold", "confidence_threshold", "scope", "features")
 ENGINE = options(EngineOptions)

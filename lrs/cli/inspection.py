@@ -6,14 +6,14 @@ from typing import Any
 
 import lrs
 from lrs.about import SHIPPED_BUNDLE
-from lrs.cli.flags import BUNDLE, ENGINE, GRADER, SOURCE, STEP, Output, columns, command, flag, options
+from lrs.cli.flags import BUNDLE, ENGINE, GRADER, MODEL, SOURCE, STEP, Output, columns, command, flag, options
 from lrs.core.prompt import PromptStyle
 from lrs.core.settings import Settings
 from lrs.engines.options import EngineOptions
 from lrs.engines.protocol import Sampling
-from lrs.reports.text import aligned, figure
+from lrs.reports.text import aligned, figure, percent
 
-SHOWN_PROBLEMS = 5
+SHOWN_PROBLEMS, SHOWN_FEATURES = 5, 20
 PROMPT = flag("prompt", "the user's message")
 
 
@@ -56,6 +56,30 @@ def view(out: str = "trace.html", **given: Any) -> Output:
 
     save_view(out=out, **given)
     return Output({"page": out}, f"wrote {out}")
+
+
+@command(
+    "features",
+    flag("bundle", f"a shipped name, a folder or a Hub id (default: {SHIPPED_BUNDLE})", nargs="?"),
+    flag("--traces DIR", "a store to measure on (default: what the bundle keeps, or else BUNDLE.traces)"),
+    flag("--out FILE", "write a page with every feature and its examples"),
+    flag("--keep", "save the result in the bundle, with the examples' text"),
+    MODEL,
+    options(EngineOptions, "device", "dtype"),
+)
+def features(**given: Any) -> Output:
+    """Show what each of a bundle's features responds to, and how steering moves it."""
+    found = lrs.features(**given)
+    rows = [["feature", "active %", "reward weight", "moved", "strongest at", "promotes"]] + [
+        [
+            *(each.id, percent(each.share_active), f"{each.reward_weight:+.3f}", f"{each.moved:.3f}"),
+            " ".join(dict.fromkeys(repr(example.token) for example in each.examples)),
+            " ".join(map(repr, each.promotes[:3])),
+        ]
+        for each in found[:SHOWN_FEATURES]
+    ]
+    rest = f"wrote {given['out']}" if "out" in given else "--json or --out FILE shows them all"
+    return Output([each.to_dict() for each in found], f"{aligned(rows)}\n\n{len(found)} features; {rest}")
 
 
 @command("problems", flag("source", SOURCE, metavar="FILE"), columns("problem"))

@@ -7,6 +7,7 @@ import logging
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -73,10 +74,13 @@ class Bundle:
     name: str = "unsaved"
     scope_gate: ScopeGate | None = field(default=None, repr=False)
     signature: Signature | None = field(default=None, repr=False)
+    folder: Path | None = field(default=None, repr=False, compare=False)
+    """where it was loaded from or saved"""
 
     def __post_init__(self) -> None:
         self.model.check_layer(self.layer)
         self.network.check(self.model.hidden_size)
+        self.settings.check_features(self.network.sae.feature_ids.tolist())
         for part in (self.scope_gate, self.signature):
             if part:
                 part.check(self.model.hidden_size)
@@ -125,6 +129,7 @@ class Bundle:
     def settings_for(self, changes: Mapping[str, Any]) -> Settings:
         """What a request with these settings runs with."""
         settings = self.settings.resolved(changes, bool(self.scope_gate))
+        settings.check_features(self.network.sae.feature_ids.tolist())
         if settings.mode != changes.get("mode", self.settings.mode):
             self.announce()
         return settings

@@ -31,6 +31,8 @@ from lrs.locks import locked
 
 FORMAT_VERSION = 3
 CONFIG, WEIGHTS, CARD = "config.json", "weights.safetensors", "README.md"
+FEATURES = "features.json"
+"""examples of each feature, in a bundle whose owner asked to keep them"""
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the shipped bundles inside the package; a checkout holds them beside it.
 SHIPPED = _PACKAGE / "sae_weights" if (_PACKAGE / "sae_weights").is_dir() else _PACKAGE.parent / "sae_weights"
@@ -51,7 +53,7 @@ def locate(name: str | os.PathLike[str]) -> Path:
     from huggingface_hub.errors import RepositoryNotFoundError
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=[CONFIG, WEIGHTS]))
+        return Path(snapshot_download(str(name), allow_patterns=[CONFIG, WEIGHTS, FEATURES]))
     except Exception as error:  # the Hub's client also lets through those of its HTTP library
         is_absent = isinstance(error, RepositoryNotFoundError)
         doubt = "" if is_absent else f", or the Hub could not be reached ({type(error).__name__})"
@@ -64,7 +66,7 @@ def load(name: str | os.PathLike[str] | Bundle) -> Bundle:
         return name
     folder = locate(name)
     try:
-        bundle = replace(_read(folder), name=str(name))
+        bundle = replace(_read(folder), name=str(name), folder=folder)
     except LRSError as error:
         raise LRSError(f"cannot open bundle {str(name)!r}: {error}") from None
     bundle.announce()
@@ -179,7 +181,7 @@ def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
         "model": asdict(bundle.model),
         "layer": bundle.layer,
         **network.description(),
-        "settings": asdict(bundle.settings),
+        "settings": bundle.settings.to_dict(),
         "score": asdict(bundle.scorer),
         "prompt": asdict(bundle.prompt),
         "training": bundle.training,
@@ -202,5 +204,5 @@ def push(name: str | os.PathLike[str], repository: str, private: bool = True) ->
     settle(folder := locate(name))
     hub = HfApi()
     address = hub.create_repo(repository, private=private, exist_ok=True)
-    hub.upload_folder(repo_id=address.repo_id, folder_path=folder, allow_patterns=[CONFIG, WEIGHTS, CARD])
+    hub.upload_folder(repo_id=address.repo_id, folder_path=folder, allow_patterns=[CONFIG, WEIGHTS, CARD, FEATURES])
     return str(address)

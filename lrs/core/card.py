@@ -24,7 +24,7 @@ def card(bundle: Bundle, previous: str = "") -> str:
     shape = {"model": asdict(bundle.model), "layer": bundle.layer, "latents": bundle.network.sae.latents}
     sections = {
         "Model": shape | {"prompt": asdict(bundle.prompt)},
-        "Default settings": asdict(bundle.settings),
+        "Default settings": bundle.settings.to_dict(),
         "How it was made": bundle.training,
         "Validation": bundle.validation,
         "Voting on the validation problems": {

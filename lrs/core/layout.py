@@ -37,7 +37,7 @@ MODEL = {"id": str, "architecture": str, "hidden_size": int, "num_layers": int}
 PROMPT = {"system": str | None, "instruction": str | None, "thinking": bool | None}
 _SCORE = {"mean_weight": NUMBER, "tail_weight": NUMBER, "bias": NUMBER, "tail": int}
 _SETTINGS = {
-    **{"mode": str, "scope?": str, "steps": int},
+    **{"mode": str, "scope?": str, "features?": str, "steps": int},
     **dict.fromkeys(("step_size", "reward_threshold", "confidence_threshold", "stop_below"), NUMBER),
 }
 _POLICY = {
@@ -59,7 +59,7 @@ BUNDLE = {
     "score": _SCORE,
     "prompt": PROMPT,
     "training": {
-        **{"recipe?": str, "grader?": str, "seed?": int, "validation_share?": NUMBER},
+        **{"recipe?": str, "grader?": str, "neuronpedia_id?": str, "seed?": int, "validation_share?": NUMBER},
         **{"layers_tried?": [int], "settings?": _SETTINGS, "traces?": dict},
     },
     "validation": {

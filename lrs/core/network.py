@@ -17,8 +17,8 @@ from lrs.core.sae import SAE
 from lrs.errors import LRSError
 from lrs_kernels.layout import KEEP, MAX_LATENTS, MAX_WIDTH, STEER
 
-Step = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor], None]
-"""takes hidden, residual, settings, confidence, results and kept"""
+Step = Callable[[Tensor, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor], None]
+"""takes hidden, residual, settings, confidence, results, kept and pushes"""
 
 
 def moved[Part](part: Part, *to: Any) -> Part:
@@ -132,12 +132,11 @@ class Network:
         assert shift is not None
         return shift
 
-    def correction(
-        self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float],
-        gradient: Tensor | None = None,
-    ) -> Tensor:  # fmt: skip
+    def correction(self, codes: Tensor, distance: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float]) -> Tensor:
         """The change in `h`."""
-        shift = self.shift(codes, tape, step_sizes, gradient)
+        return self.decoded(self.shift(codes, tape, step_sizes), distance)
+
+    def decoded(self, shift: Tensor, distance: Tensor) -> Tensor:
         return linear(shift * distance if self.relative else shift, self._decoder_columns)
 
     @torch.inference_mode()
@@ -149,6 +148,7 @@ class Network:
         confidence: Tensor,
         results: Tensor,
         kept: Tensor,
+        pushes: Tensor,
     ) -> None:
         """Correct `hidden` in place and write `(reward, steered)` per row; see `lrs_kernels.step`."""
         # Prompts fill most rows and are off, so work only on the others. The host decides
@@ -171,7 +171,7 @@ class Network:
         confidences = confidence.tolist()
         plans = []
         for index, reward in zip(active, rewards, strict=True):
-            mode, step_size, steps, reward_threshold, confidence_threshold = rows[index]
+            mode, step_size, steps, reward_threshold, confidence_threshold, _ = rows[index]
             fragile = reward < reward_threshold or confidences[index] < confidence_threshold
             plans.append([step_size] * int(steps) if mode == STEER and fragile else [])
         gradient = None
@@ -186,7 +186,10 @@ class Network:
         sizes: Sequence[Tensor | float] = plans[0]
         if plans.count(plans[0]) < len(plans):
             sizes = results.new_tensor([plan + [0.0] * (most - len(plan)) for plan in plans]).split(1, dim=1)
-        corrected = self.correction(codes, distance, tape, sizes, gradient).add_(original)
+        shift = self.shift(codes, tape, sizes, gradient)
+        if any(places := [int(rows[index][5]) for index in active]):
+            shift += pushes[places, : self.sae.latents]
+        corrected = self.decoded(shift, distance).add_(original)
         if hidden.dtype == torch.float16:
             limit = torch.finfo(torch.float16).max
             corrected = corrected.clamp(-limit, limit)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from lrs.core.products import linear
-from lrs_kernels.layout import NORM_FLOOR
+from lrs_kernels.layout import MAX_LATENTS, NORM_FLOOR
 
 KEEP_ALL = torch.finfo(torch.float32).min
 
@@ -88,6 +89,11 @@ class SAE:
         if self.most_active is not None and self.most_active < self.latents:
             codes = codes * _is_among_largest(codes.detach(), self.most_active)
         return codes, distance
+
+    def dense(self, by_id: Mapping[int, float]) -> Tensor:
+        """Values given by feature id, as one per latent, then zeros up to the most latents that any bundle has."""
+        values = [by_id.get(feature, 0.0) for feature in self.feature_ids.tolist()]
+        return torch.tensor(values + [0.0] * (MAX_LATENTS - len(values)), dtype=torch.float32, device="cpu")
 
     def cut(self, latents: Tensor) -> SAE:
         """The same SAE with only the given latents."""

@@ -16,11 +16,11 @@ from lrs_kernels.layout import KEEP, RESULT_COLUMNS
 CONFIDENCE = 0.5
 KINDS = [
     Settings(step_size=0.2, reward_threshold=0, confidence_threshold=0.6).row(),
-    Settings(step_size=0.1, steps=2).row(),
+    Settings(step_size=0.1, steps=2, features="0:1").row(),
     Settings(reward_threshold=0, confidence_threshold=0.4).row(),
     Settings(mode="score").row(),
     Settings(mode="off").row(),
-    (KEEP, 0, 0, 0, 0),
+    (KEEP, 0, 0, 0, 0, 0),
 ]
 COPIES = 7
 CHECKED_ROWS = COPIES * len(KINDS)
@@ -57,7 +57,8 @@ def _inputs(network: Network, dtype: torch.dtype) -> list[Tensor]:
     # A small first part, so that its rounding does not hide the correction.
     states = [part.clamp(-limit, limit).to(dtype) for part in (hidden / 16, residual + sae.mean)]
     outputs = hidden.new_ones(CHECKED_ROWS, RESULT_COLUMNS), hidden.new_zeros(COPIES, len(sae.mean))
-    return [*states, settings, hidden.new_full((CHECKED_ROWS,), CONFIDENCE), *outputs]
+    pushes = torch.stack([sae.dense({}), sae.dense({int(sae.feature_ids[-1]): 0.1})])
+    return [*states, settings, hidden.new_full((CHECKED_ROWS,), CONFIDENCE), *outputs, pushes]
 
 
 def _typical(values: Tensor) -> Tensor:
@@ -76,11 +77,11 @@ def check_kernel(step: Step, network: Network, device: torch.device, dtype: torc
         for buffer, tensor in zip(buffers, inputs, strict=True):
             buffer.copy_(tensor)
         replay()
-    hidden, *_, results, kept = (buffer.cpu().float() for buffer in buffers)
+    hidden, *_, results, kept, _ = (buffer.cpu().float() for buffer in buffers)
 
     before = inputs[0].to(torch.float32, copy=True)
     network.step(*inputs)
-    expected, *_, expected_results, expected_kept = (tensor.float() for tensor in inputs)
+    expected, *_, expected_results, expected_kept, _ = (tensor.float() for tensor in inputs)
     steered, precision = expected_results[:, 1].bool(), torch.finfo(dtype)
     rounding = precision.eps * (expected.abs() + precision.tiny).norm(dim=1)
     allowed = CORRECTION_TOLERANCE * (expected - before).norm(dim=1) + rounding

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
+from lrs.core.pushes import read_pushes, spelled
 from lrs.errors import LRSError
 
 MODES = ("off", "score", "steer")
@@ -23,6 +24,9 @@ LIMITS = {
 
 def check_setting(name: str, value: Any, label: str) -> None:
     """Refuse a bad value, calling the setting `label` as the user did."""
+    if name == "features":
+        read_pushes(value, label)
+        return
     if name in CHOICES:
         if not isinstance(value, str) or value not in CHOICES[name]:
             raise LRSError(f"{label} must be one of {', '.join(CHOICES[name])}; got {value!r:.60}")
@@ -51,12 +55,28 @@ class Settings:
     """end a sequence once its score so far is lower; 0 never does"""
     scope: str = "auto"
     """auto leaves alone any request that is unlike the bundle's own problems; all skips that check"""
+    features: str = ""
+    """push or suppress SAE features on the steered tokens, as ID:STRENGTH pairs such as 17:2,40:-1"""
 
     def __post_init__(self) -> None:
         for field in fields(self):
             check_setting(field.name, getattr(self, field.name), field.name)
+        object.__setattr__(self, "features", spelled(self.pushes))
         if self.stop_below and self.mode == "off":
             raise LRSError("stop_below needs scores, which mode off does not give: use mode score")
+
+    @property
+    def pushes(self) -> dict[int, float]:
+        return read_pushes(self.features) if self.features else {}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without `features` if there are none, so that a release which lacks that setting can read it."""
+        return {name: value for name, value in asdict(self).items() if value != ""}
+
+    def check_features(self, known: Collection[int], prefix: str = "") -> None:
+        if self.features and (unknown := self.pushes.keys() - known):
+            ids = f"its {len(known)} ids lie from {min(known)} to {max(known)}, and lrs features lists them"
+            raise LRSError(f"{prefix}features: this bundle has no feature {min(unknown)}; {ids}")
 
     def updated(self, changes: Mapping[str, Any], prefix: str = "") -> Settings:
         """A copy with `changes`, whose keys are the settings' names after `prefix`."""
@@ -70,6 +90,8 @@ class Settings:
         named = {label.removeprefix(prefix): value for label, value in changes.items()}
         if named.get("mode") == "off":  # a default threshold must not stand in the way of opting out
             named.setdefault("stop_below", 0.0)
+        if named.get("features") and "mode" not in named and self.mode != "steer":
+            named = {"mode": "steer", "step_size": 0.0} | named  # the reward's own step has shown no gain
         try:
             return replace(self, **named)
         except LRSError as error:  # settings that are each fine, but not together
@@ -80,7 +102,7 @@ class Settings:
         settings = self.updated(changes, prefix) if changes else self
         if has_gate or settings.scope == "all" or settings.mode != "steer":
             return settings
-        if f"{prefix}mode" in changes:
+        if f"{prefix}mode" in changes or changes.get(f"{prefix}features"):
             raise LRSError(
                 "this bundle has no scope gate, so it would steer unrelated requests too. Give it one with "
                 f'lrs tune --bundle BUNDLE --problems FILE, or steer everything with {prefix}scope="all"'
@@ -91,9 +113,16 @@ class Settings:
     def asks_gate(self) -> bool:
         return self.mode != "off" and self.scope == "auto"
 
-    def row(self) -> tuple[float, float, float, float, float]:
-        """These settings as one row of the step's settings buffer. A row of zeros is off."""
+    def row(self, place: int = 1) -> tuple[float, ...]:
+        """These settings as a row of the step's settings buffer, with any pushes at `place`. A row of zeros is off."""
         # A sigmoid rounds to exactly 1 in fp32, and 1 must still mean every token.
         reward_threshold = math.inf if self.reward_threshold == 1 else self.reward_threshold
         mode = MODES.index(self.mode)
-        return mode, self.step_size, self.steps, reward_threshold, self.confidence_threshold
+        return (
+            mode,
+            self.step_size,
+            self.steps,
+            reward_threshold,
+            self.confidence_threshold,
+            place * bool(self.features),
+        )

@@ -14,7 +14,7 @@ from torch import Tensor
 from lrs.core.network import Network, Step, moved
 from lrs.core.self_check import CHECKED_ROWS, check_kernel, probes
 from lrs.errors import LRSError
-from lrs_kernels.layout import RESULT_COLUMNS, SETTING_COLUMNS
+from lrs_kernels.layout import MAX_LATENTS, RESULT_COLUMNS, SETTING_COLUMNS
 
 NOT_RUN = -1
 """no result has this value, so an engine can write it to learn whether the op runs"""
@@ -77,6 +77,7 @@ class Site:
 
     The buffers never move and compiled graphs hold only `key`, so a captured graph sees
     whatever the engine last wrote here. Rows in the mode `KEEP` leave their state in `kept`.
+    A row that pushes features names its row of `pushes`, whose first stays zero.
 
     On a GPU, the kernel is first checked on states of type `dtype`, or of every type if none is given.
     """
@@ -99,6 +100,7 @@ class Site:
             self.confidence = torch.ones(rows, dtype=torch.float32, device=device)
             self.results = torch.zeros(rows, RESULT_COLUMNS, dtype=torch.float32, device=device)
             self.kept = torch.zeros(max(kept_rows, 1), len(network.sae.mean), dtype=torch.float32, device=device)
+            self.pushes = self.kept.new_zeros(1 + len(self.kept), MAX_LATENTS)
         if self.backend == "triton" and device.type == "cuda":
             for state_type in [dtype] if dtype else [torch.bfloat16, torch.float16, torch.float32]:
                 build = repr(network.description()), len(network.sae.mean), device, state_type
@@ -133,7 +135,7 @@ def _step(hidden: Tensor, residual: Tensor | None, key: str) -> None:
         raise LRSError(f"the steered layer got {rows} rows, but at most {len(site.settings)} were expected")
     if residual is not None:
         residual = residual.reshape(-1, width)
-    site.step(flat, residual, site.settings[:rows], site.confidence[:rows], site.results[:rows], site.kept)
+    site.step(flat, residual, site.settings[:rows], site.confidence[:rows], site.results[:rows], site.kept, site.pushes)
     if flat.data_ptr() != hidden.data_ptr():
         hidden.copy_(flat.view_as(hidden))
 

@@ -44,6 +44,10 @@ class Scorer:
         return 0.5 + 0.5 * math.tanh((self.mean_weight * mean + self.tail_weight * tail + self.bias) / 2)
 
 
+NO_SCORER = Scorer(0.0, 0.0, 0.0, tail=1)
+"""of a bundle with no reward model, whose answers get no score"""
+
+
 class Watch:
     """The score of a growing sequence, for `stop_below`, at a cost per token that does not grow."""
 
@@ -84,7 +88,7 @@ class Trace:
     @property
     def score(self) -> float | None:
         """The bundle's estimate, in [0, 1], that the answer is right. None if no token was scored."""
-        return self.scorer(self.reward)
+        return self.scorer(self.reward) if self.scorer != NO_SCORER else None
 
     def summary(self, per_token: bool = False) -> dict[str, Any]:
         summary = {

@@ -79,3 +79,15 @@ def reply_ids(tokenizer: Any, prompt_ids: Sequence[int], text: str, truncated: b
             text = ("" if is_open else marks.bare_opening) + reasoning
             text += "" if final is None else marks.closing.strip() + final
     return tokenizer.encode(text, add_special_tokens=False)
+
+
+def pieces_of(tokenizer: Any, ids: list[int]) -> list[str]:
+    """Each token's text. A character that spans tokens goes to the one that completes it."""
+    pieces, shown = [], 0
+    for end in range(1, len(ids) + 1):
+        start = max(shown - 4, 0)  # a few tokens of context decide leading spaces
+        before, after = tokenizer.decode(ids[start:shown]), tokenizer.decode(ids[start:end])
+        is_whole = not after.endswith("\ufffd") or end - shown >= 4 or end == len(ids)
+        pieces.append(after[len(before) :] if is_whole else "")
+        shown = end if is_whole else shown
+    return pieces

@@ -92,7 +92,7 @@ class Respondent(AbstractContextManager["Respondent"]):
 
     def identity(self) -> dict[str, Any]:
         """What the signals depend on."""
-        steering = asdict(self._settings(0, False)) if self.steer else {}
+        steering = self._settings(0, False).to_dict() if self.steer else {}
         return {
             "model": self.session.options.served_model or self.session.name,
             "bundle": self.bundle and self.bundle.network.digest(),

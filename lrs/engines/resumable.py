@@ -61,7 +61,7 @@ class ResumableEngine:
     def _generate(self, *request: Any) -> Groups:
         groups = self.session.engine(self.bundle).generate(*request)
         first, bundle = groups[0][0], self.bundle
-        if bundle and first.reward and abs(bundle.scorer(first.reward) - first.steering["score"]) > 1e-6:
+        if bundle and first.steering.get("score") and abs(bundle.scorer(first.reward) - first.steering["score"]) > 1e-6:
             raise LRSError(f"the server's default bundle is not {bundle.name!r}: pass that one as `bundle`")
         return groups
 

@@ -17,7 +17,7 @@ from lrs.engines.resumable import ResumableEngine
 from lrs.engines.session import Session
 from lrs.errors import LRSError
 from lrs.progress import Progress
-from lrs.tasks.grading import Grader
+from lrs.tasks.grading import Grade, Grader
 from lrs.tasks.problems import Problem
 
 STEP_BY_STEP = "Think step by step, and end with the final answer."
@@ -70,13 +70,14 @@ def is_looping(completion: Completion) -> bool:
 class Answers:
     """One arm's answers: a row per problem, a column per sample."""
 
-    def __init__(self, completions: list[list[Completion]], outcomes: NDArray[np.str_]) -> None:
-        self.completions, self.outcomes = completions, outcomes
-        self.right, self.truncated = outcomes == "correct", outcomes == "truncated"
+    def __init__(self, completions: list[list[Completion]], grades: list[list[Grade]]) -> None:
+        self.completions, self.grades = completions, grades
+        self.outcomes = np.array([[grade.outcome for grade in row] for row in grades])
+        self.right, self.truncated = self.outcomes == "correct", self.outcomes == "truncated"
         self.in_scope, self.loops = self.each(lambda answer: answer.in_scope), int(self.each(is_looping).sum())
 
     def __add__(self, more: Answers) -> Answers:
-        return Answers(self.completions + more.completions, np.concatenate([self.outcomes, more.outcomes]))
+        return Answers(self.completions + more.completions, self.grades + more.grades)
 
     def each(self, measure: Callable[[Completion], Any]) -> NDArray[Any]:
         return np.array([list(map(measure, row)) for row in self.completions])
@@ -101,8 +102,8 @@ class Runner:
 
     def run(self, arm: Arm, problems: Sequence[Problem], done: Progress) -> Answers:
         completions = self.answer(arm, [problem.text for problem in problems], done)
-        outcomes = [
-            [self.grader(completion.text, problem.answer, completion.truncated).outcome for completion in row]
+        grades = [
+            [self.grader(completion.text, problem.answer, completion.truncated) for completion in row]
             for problem, row in zip(problems, completions, strict=True)
         ]
-        return Answers(completions, np.array(outcomes))
+        return Answers(completions, grades)

@@ -1,13 +1,13 @@
 """Paired arms on the same problems, and what steering does to other requests."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any
 
 from lrs import progress
 from lrs.evaluation.arms import Answers, Arm, Runner
-from lrs.evaluation.results import ArmResult, SideEffects
+from lrs.evaluation.results import ArmResult, GradedAnswer, SideEffects
 from lrs.evaluation.verdict import where_both_finished
 from lrs.reports.ranking import ranking, signals_of
 from lrs.reports.statistics import accuracy_interval, paired, pass_at_k
@@ -45,14 +45,27 @@ def _described(name: str, arm: Arm, every: Mapping[str, Answers]) -> ArmResult:
     )
 
 
-def compare_arms(runner: Runner, arms: Mapping[str, Arm], problems: Sequence[Problem]) -> dict[str, ArmResult]:
+def _graded(arm: str, answers: Answers, problems: Sequence[Problem]) -> Iterator[GradedAnswer]:
+    for problem, row, grades in zip(problems, answers.completions, answers.grades, strict=True):
+        for sample, (made, grade) in enumerate(zip(row, grades, strict=True)):
+            found: dict[str, Any] = {name: made.steering.get(name) for name in ("in_scope", "score")}
+            found |= {"response": made.text, "outcome": grade.outcome, "extracted": grade.extracted}
+            yield GradedAnswer(
+                arm=arm, problem=problem.text, answer=problem.answer, sample=sample, tokens=made.tokens, **found
+            )
+
+
+def compare_arms(
+    runner: Runner, arms: Mapping[str, Arm], problems: Sequence[Problem]
+) -> tuple[dict[str, ArmResult], list[GradedAnswer]]:
     """`arms` must include `base`."""
     answers = {}
     for name, arm in arms.items():
         progress.stage(f"the {name} arm")
         with progress.bar(name, len(problems) * runner.sampling.samples) as bar:
             answers[name] = runner.run(arm, problems, bar.update)
-    return {name: _described(name, arm, answers) for name, arm in arms.items()}
+    every = [graded for name, found in answers.items() for graded in _graded(name, found, problems)]
+    return {name: _described(name, arm, answers) for name, arm in arms.items()}, every
 
 
 def side_effects(runner: Runner, steered: Arm, requests: Sequence[str]) -> SideEffects:

@@ -1,10 +1,12 @@
 """An evaluation's figures as a table and as a page."""
 
+from collections import defaultdict
+
 from pydantic import Field
 
 from lrs.engines.protocol import Sampling
-from lrs.evaluation.results import ArmResult, Figures, Gain, SideEffects
-from lrs.reports.page import Markup, Page, plot, plot_cost, table, tag
+from lrs.evaluation.results import ArmResult, Figures, Gain, GradedAnswer, SideEffects
+from lrs.reports.page import Markup, Page, plot, plot_cost, rendered, table, tag
 from lrs.reports.text import aligned, percent, span
 
 GAIN_HEADER = ["gain", "95% interval", "p", "fixed", "broken"]
@@ -26,6 +28,7 @@ class Report(Figures, frozen=True):
     sampling: Sampling = Sampling()
     arms: dict[str, ArmResult] = Field(default={})
     unrelated: SideEffects | None = None
+    answers: list[GradedAnswer] = Field(default=[], exclude=True, repr=False)
 
     def __str__(self) -> str:
         return self._headline() + (f"\n\n{aligned(self._rows())}" if self.arms else "")
@@ -37,10 +40,24 @@ class Report(Figures, frozen=True):
         parts = [tag("p", f"{self.model} with bundle {self.bundle}. {self._headline()}")]
         if self.arms:
             parts += self._comparison()
-        if self.unrelated and self.unrelated.changes:
-            parts.append(tag("h2", "Unrelated requests that changed"))
-            parts += [tag("p", change["request"], class_="text") for change in self.unrelated.changes]
-        return Page("Steering evaluation", parts)
+        unrelated = self.unrelated.changes if self.unrelated else []
+        return Page(
+            "Steering evaluation", [*parts, rendered("changes.html", problems=self._changed(), unrelated=unrelated)]
+        )
+
+    def _changed(self) -> list[tuple[str, list[GradedAnswer], list[GradedAnswer]]]:
+        """The problems that the steered arm, or else the first, fixed or broke, with base's answers and its own."""
+        other = "steered" if "steered" in self.arms else next((name for name in self.arms if name != "base"), None)
+        by_problem = defaultdict[str, tuple[list[GradedAnswer], list[GradedAnswer]]](lambda: ([], []))
+        for answer in self.answers:
+            if other and answer.arm in ("base", other):
+                by_problem[answer.problem][answer.arm == other].append(answer)
+        changed = []
+        for base, steered in by_problem.values():
+            before, after = (sum(answer.outcome == "correct" for answer in side) for side in (base, steered))
+            if before != after:
+                changed.append(("fixed" if after > before else "broken", base, steered))
+        return changed
 
     def _headline(self) -> str:
         said = []

@@ -42,6 +42,21 @@ class ArmResult(Gain, frozen=True):
     steered_lead: Gain | None = None
 
 
+class GradedAnswer(Figures, frozen=True):
+    arm: str
+    problem: str
+    answer: str
+    """the gold answer"""
+    sample: int
+    response: str
+    outcome: str
+    extracted: str | None
+    """what the grader read as the response's answer"""
+    tokens: int
+    in_scope: bool | None
+    score: float | None
+
+
 class SideEffects(Figures, frozen=True):
     n: int
     in_scope: int

@@ -12,21 +12,11 @@ from lrs.core.settings import Settings
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.states import unwrapped
 from lrs.engines.protocol import Completion, Recording, Sampling
-from lrs.reports.page import Markup, Page, table, tag
+from lrs.engines.replies import pieces_of
+from lrs.evaluation.catalogue import kept_features
+from lrs.reports.page import Markup, Page, rendered, table, tag
 
 FEATURES_PER_TOKEN, FEATURES_LISTED = 3, 10
-
-
-def _pieces(tokenizer: Any, ids: list[int]) -> list[str]:
-    """Each token's text. A character that spans tokens goes to the one that completes it."""
-    pieces, shown = [], 0
-    for end in range(1, len(ids) + 1):
-        start = max(shown - 4, 0)  # a few tokens of context decide leading spaces
-        before, after = tokenizer.decode(ids[start:shown]), tokenizer.decode(ids[start:end])
-        is_whole = not after.endswith("\ufffd") or end - shown >= 4 or end == len(ids)
-        pieces.append(after[len(before) :] if is_whole else "")
-        shown = end if is_whole else shown
-    return pieces
 
 
 def _colour(reward: float) -> str:
@@ -38,6 +28,7 @@ def _shifts(bundle: Bundle, settings: Settings, completion: Completion) -> Tenso
     assert completion.states is not None
     codes, _ = bundle.network.sae.encode(completion.states)
     shift = bundle.network.shift(codes, bundle.network.reward.forward(codes)[1], [settings.step_size] * settings.steps)
+    shift = shift + bundle.network.sae.dense(settings.pushes)[: codes.shape[1]]
     return shift * torch.tensor(completion.steering["steered"] or [False])[:, None]
 
 
@@ -77,10 +68,10 @@ def view(
     steering = bundle.with_settings(**settings).on_trial().settings
     engine = HFEngine(unwrapped(model), tokenizer, bundle, recording=Recording(bundle.layer))
     base, steered = (
-        engine.generate([bundle.prompt.chat(prompt)], Sampling(max_tokens), steering.updated({"mode": mode}))[0][0]
-        for mode in ("score", "steer")
+        engine.generate([bundle.prompt.chat(prompt)], Sampling(max_tokens), each)[0][0]
+        for each in (steering.updated({"mode": "score"}), steering)
     )
-    base_pieces, pieces = (_pieces(tokenizer, completion.token_ids or []) for completion in (base, steered))
+    base_pieces, pieces = (pieces_of(tokenizer, completion.token_ids or []) for completion in (base, steered))
     shifts, ids = _shifts(bundle, steering, steered), bundle.network.sae.feature_ids.tolist()
     moves = [
         "".join(
@@ -93,17 +84,22 @@ def view(
     legend = "Blue is a high reward and orange a low one. Underlined tokens were steered. Hover over a token for more."
     parts = [tag("p", prompt, class_="text"), tag("div", *columns, class_="columns"), tag("p", legend, class_="note")]
     if shifts.any():
+        moved = shifts.abs().sum(0).topk(min(FEATURES_LISTED, len(ids))).indices.tolist()
+        kept = {feature.id: feature for feature in kept_features(bundle)}
         rows = [
             [
-                ids[index],
+                tag("a", ids[index], href=f"{'' if kept else 'features.html'}#feature-{ids[index]}"),
                 f"{shifts[:, index].abs().mean():.3f}",
                 f"{shifts[:, index].mean():+.3f}",
                 repr(pieces[shifts[:, index].abs().argmax()]),
             ]
-            for index in shifts.abs().sum(0).topk(min(FEATURES_LISTED, len(ids))).indices.tolist()
+            for index in moved
         ]
         parts += [
             tag("h2", "SAE features that moved most"),
             table([["feature", "mean size", "mean change", "most at"], *rows]),
         ]
+        entries = [kept[ids[index]] for index in moved if ids[index] in kept]
+        note = "For the links, run lrs features with --out features.html in this page's folder."
+        parts.append(rendered("features.html", features=entries) if entries else tag("p", note, class_="note"))
     return Page("Steering trace", parts)

@@ -14,6 +14,7 @@ from lrs.errors import LRSError
 from lrs.evaluation.arms import Arm, Runner, standard_arm
 from lrs.evaluation.compare import compare_arms, side_effects
 from lrs.evaluation.report import Report
+from lrs.files import write_json_lines
 from lrs.jobs.inputs import BundleLike, Folder, columns, path_of, popped
 from lrs.locks import locked
 from lrs.tasks.formats import Source
@@ -63,10 +64,12 @@ def evaluate(
         if posed:
             seen = {problem_key(shot.text) for shot in shots}.union(*(each.seen_problems for each in session.expected))
             fresh, found["left_out"] = unseen(posed, seen, limit, sampling.seed)
-            found |= {"n": len(fresh), "sampling": sampling, "arms": compare_arms(runner, chosen, fresh)}
+            found |= {"n": len(fresh), "sampling": sampling}
+            found["arms"], found["answers"] = compare_arms(runner, chosen, fresh)
         if requests:
             found["unrelated"] = side_effects(runner, Arm(steering.prompt, steering), [each.text for each in requests])
         report = Report(bundle=steering.name, model=session.name, **found)
         if folder:
+            write_json_lines(folder / "answers.jsonl", (answer.to_dict() for answer in report.answers))
             report.page().save_with(report.to_dict(), folder, "report")
     return report

@@ -1,4 +1,4 @@
-"""`lrs import`: a bundle from an SAE and a reward checkpoint that were trained elsewhere."""
+"""`lrs import`: a bundle from a vector, or from an SAE and a reward checkpoint, that were made elsewhere."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from lrs import progress
 from lrs.core.bundle import Bundle
 from lrs.core.network import Network
+from lrs.core.trace import NO_SCORER
 from lrs.engines.hf.loading import load_info
 from lrs.errors import LRSError
 from lrs.jobs.fit import train
@@ -16,6 +17,19 @@ from lrs.training.destination import check_same_network, saved
 from lrs.training.foreign import ForeignSAE, read_paper_reward, read_sae
 from lrs.training.store import TraceStore
 from lrs.training.train import PAPER_SETTINGS
+from lrs.training.vectors import read_vector, unscored_network, vector_settings
+
+
+def import_vector(path: Path, out: Path, model: str, layer: int | None = None, strength: float = 1.0) -> Bundle:
+    (vector, layer), info = read_vector(path, layer), load_info(model)
+    if len(vector) != info.hidden_size:
+        raise LRSError(f"the vector in {path} has {len(vector)} numbers, but the model is {info}")
+    settings = vector_settings(strength)
+    record = {"recipe": "vector", "file": path.name, "settings": settings.to_dict()}
+    bundle = Bundle(info, layer, unscored_network(vector), replace(settings, mode="score"), NO_SCORER, training=record)
+    with ranks.locked(out):
+        check_same_network(out, bundle)
+        return saved(bundle, out)
 
 
 def import_sae(
@@ -73,7 +87,7 @@ def _assembled(
                 f"the SAE's file has no activation_mean: make traces with lrs collect --layer {layer} and pass `traces`"
             )
         sae = replace(sae, mean=moments(store.read(index).states for index in range(store.shard_count))[0])
-    record = {"recipe": "imported", "reward": reward.name, "mean_estimated": foreign.lacks_mean}
+    record = {"recipe": "imported", "reward": reward.name, "mean_estimated": foreign.lacks_mean} | foreign.provenance()
     settings = replace(PAPER_SETTINGS, mode="score")  # until tuning shows a gain
     bundle = Bundle(model, layer, Network(sae, transformer.folded(), relative=False), settings, training=record)
     if store is None:

@@ -1,6 +1,7 @@
 """Self-contained HTML pages. Whatever is not `Markup` is escaped, so model text stays text."""
 
 import base64
+import hashlib
 import io
 import json
 import os
@@ -10,13 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jinja2 import Environment, PackageLoader
+from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup as Markup
 from markupsafe import escape
 
 from lrs.files import write_file
 
-_TEMPLATES = Environment(loader=PackageLoader("lrs.reports", ""), autoescape=True)
+_TEMPLATES = Environment(loader=PackageLoader("lrs.reports"), autoescape=True, undefined=StrictUndefined)
+
+
+def rendered(template: str, **values: Any) -> Markup:
+    return Markup(_TEMPLATES.get_template(template).render(values))
 
 
 def tag(name: str, *children: object, **attributes: str) -> Markup:
@@ -65,7 +70,10 @@ class Page:
     parts: Sequence[Markup]
 
     def html(self) -> str:
-        return _TEMPLATES.get_template("page.html").render(vars(self))
+        """The browser runs our one script, which it knows by its hash, and no other."""
+        script = rendered("filter.js")
+        script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        return str(rendered("page.html", **vars(self), script=script, script_hash=script_hash))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_file(Path(path), self.html().encode(errors="replace"))
@@ -75,4 +83,4 @@ class Page:
         self.save(folder / f"{name}.html")
 
     def _repr_html_(self) -> str:
-        return tag("iframe", srcdoc=self.html(), sandbox="", style="width: 100%; height: 36rem; border: 0")
+        return tag("iframe", srcdoc=self.html(), sandbox="allow-scripts", style="width: 100%; height: 36rem; border: 0")

@@ -63,7 +63,7 @@ class Collection:
 
     def settings(self) -> dict[str, Any]:
         described, engine = json.dumps([asdict(item) for item in self.items]), self.session.options
-        steering = self.bundle and {"weights": self.bundle.network.digest(), **asdict(self.bundle.settings)}
+        steering = self.bundle and {"weights": self.bundle.network.digest(), **self.bundle.settings.to_dict()}
         if steering:
             del steering["scope"]  # every problem of a store is steered, and stores of version 1 do not say so
         return {

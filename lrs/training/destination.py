@@ -54,6 +54,6 @@ def saved(bundle: Bundle, folder: Path | None) -> Bundle:
                 progress.say(f"{folder} holds the same network, already tuned, and stays as it is")
                 bundle = old
             bundle = replace(bundle, voting=old.voting | bundle.voting)
-        save(bundle := replace(bundle, name=str(folder)), folder)
+        save(bundle := replace(bundle, name=str(folder), folder=folder.resolve()), folder)
     bundle.announce()
     return bundle

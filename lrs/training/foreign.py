@@ -23,8 +23,12 @@ class ForeignSAE:
     """at its full width"""
     layer: int | None
     model: str | None = None
+    neuronpedia_id: str | None = None
     lacks_mean: bool = False
     """its codes need the mean activation, which its file does not hold"""
+
+    def provenance(self) -> dict[str, str]:
+        return {"neuronpedia_id": self.neuronpedia_id} if self.neuronpedia_id else {}
 
     def description(self) -> dict[str, Any]:
         shape = {"hidden_size": len(self.sae.mean), "latents": self.sae.latents, "activation": self.sae.activation}

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from lrs.errors import LRSError
 
+RECIPES = ("default", "rounds", "paper", "constant", "difference")
+
 
 @dataclass(frozen=True)
 class CollectOptions:
@@ -67,7 +69,7 @@ class RoundOptions:
 @dataclass(frozen=True)
 class TrainOptions:
     recipe: str = "default"
-    """default; rounds (from right and wrong alone); paper (the published method); or constant (a baseline)"""
+    """default; rounds (from right and wrong alone); paper (as published); constant or difference (one vector)"""
     latents: int | None = None
     """SAE features that the reward model reads: 256 by default, 512 for rounds, 10 for the paper's recipe"""
     sae: str | None = None
@@ -80,18 +82,18 @@ class TrainOptions:
     """share of the problems held out"""
 
     def __post_init__(self) -> None:
-        if self.recipe not in ("default", "rounds", "paper", "constant"):
-            raise LRSError(f"the recipe must be default, rounds, paper or constant; got {self.recipe!r}")
+        if self.recipe not in RECIPES:
+            raise LRSError(f"the recipe must be one of {', '.join(RECIPES)}; got {self.recipe!r}")
         if self.latents is not None and not 5 <= self.latents <= 512:
             raise LRSError(f"latents must be from 5 to 512; got {self.latents}")
+        if self.recipe == "difference" and (self.sae or self.latents):
+            raise LRSError("the difference recipe makes one vector: drop `sae` and `latents`")
         if not 0 < self.validation_share < 1 or self.guide_passes < 0:
             raise LRSError("validation_share must lie between 0 and 1, and guide_passes be at least 0")
         if self.recipe == "rounds" and (self.solutions is not None or self.sae or self.guide_passes != 1):
             raise LRSError("`recipe` rounds takes no `solutions`, `sae` or `guide_passes`")
         if (self.solutions is not None or self.recipe == "constant") and not self.has_guide:
-            raise LRSError(
-                "`solutions` and `recipe` constant need a guide, which `recipe` paper and `guide_passes` 0 skip"
-            )
+            raise LRSError("`solutions` and `recipe` constant need a guide: drop `recipe` or `guide_passes`")
 
     @staticmethod
     def usual_latents(recipe: str | None, sae: str | None) -> int:
@@ -103,4 +105,4 @@ class TrainOptions:
 
     @property
     def has_guide(self) -> bool:
-        return self.recipe != "paper" and self.guide_passes > 0
+        return self.recipe not in ("paper", "difference") and self.guide_passes > 0

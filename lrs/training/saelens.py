@@ -62,8 +62,8 @@ def _was_centred(metadata: Any) -> bool:
     return bool(flag and LAYER_NORM_MODELS.search(metadata.model_name or ""))
 
 
-def read_saelens(source: str) -> tuple[SAE, int, str | None]:
-    """The SAE, its layer and its model's name."""
+def read_saelens(source: str) -> tuple[SAE, int, str | None, str | None]:
+    """The SAE, its layer, its model's name and its id on Neuronpedia."""
     loaded = _load(source).requires_grad_(False)
     config, architecture = loaded.cfg, loaded.cfg.architecture()
     if architecture not in ARCHITECTURES:
@@ -105,12 +105,14 @@ def read_saelens(source: str) -> tuple[SAE, int, str | None]:
         activation=ARCHITECTURES[architecture],
         top_k=getattr(config, "k", None),
     )
-    return sae, layer, config.metadata.model_name
+    return sae, layer, config.metadata.model_name, config.metadata.neuronpedia_id
 
 
 def export(bundle: Bundle, folder: Path) -> None:
     """Write the bundle's own SAE as a SAELens TopK SAE with the same pre-activations."""
     sae, library = bundle.network.sae, _library()
+    if sae.latents == 1:
+        raise LRSError("this bundle is a plain vector, and has no SAE to export")
     if sae.activation != "linear" or sae.top_k is None:
         raise LRSError("this bundle's SAE came from SAELens: use the original, where feature_ids index its features")
     if sae.unit_norm:

@@ -1,6 +1,6 @@
 """From a trace store to a bundle: the recipes."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from lrs.training.options import CollectOptions, TrainOptions
 from lrs.training.reward import PaperRewardStage, TokenRewardStage, calibrate
 from lrs.training.sae import SAEStage, fitted_to
 from lrs.training.store import TraceStore
+from lrs.training.vectors import difference_sae, vector_settings
 
 PAPER_SETTINGS = Settings(step_size=1.0, steps=2, reward_threshold=0.9, confidence_threshold=0.72)
 CLASSIFIER_STEP_SIZE = 0.05
@@ -79,7 +80,8 @@ class Training:
         return self.options.has_guide and self.steered_traces and has_answers
 
     def stage_count(self, has_answers: bool) -> int:
-        return (self.foreign is None) + self.options.has_guide + self.answers_again(has_answers) + 1
+        trains_sae = self.foreign is None and self.options.recipe != "difference"
+        return trains_sae + self.options.has_guide + self.answers_again(has_answers) + 1
 
     def run(self, store: TraceStore) -> Bundle:
         with ranks.locked(store.folder):
@@ -91,13 +93,14 @@ class Training:
         self.session.leave_server()
         model, self.device = replace(store.model, id=self.session.name), choose_device(self.session.options.device)
         grader, is_paper = self._grader_identity(store), self.options.recipe == "paper"
+        is_vector = self.options.recipe == "difference"
         corpus = Corpus([store], choose_validation(store, self.options.validation_share, self.seed))
         answers_again = self.answers_again(store.has_answers)
         regrader = answers_again and (self.grader or remembered(store.grader, f"the traces in {store.folder}"))
         if self.options.has_guide or model != store.model:
             self._check_model(store)
         self.stages: dict[str, Any] = {}
-        sae = self._sae(corpus, is_paper)
+        sae = difference_sae(corpus) if is_vector else self._sae(corpus, is_paper)
         if is_paper:
             network = Network(sae, self._train(PaperRewardStage, sae, corpus).served(), relative=False)
         elif self.options.has_guide:
@@ -106,16 +109,19 @@ class Training:
                 corpus = self._with_steered_traces(steering, store, corpus, regrader)
             network = guide.with_value(steering, self._train(TokenRewardStage, steering.sae, corpus).served())
         else:
-            network = Network(sae, self._train(TokenRewardStage, sae, corpus).served())
+            network = Network(sae, self._train(TokenRewardStage, sae, corpus).served(), relative=not is_vector)
 
         network = moved(network, "cpu")
         scorer, figures = calibrate(network, corpus)
         settings = PAPER_SETTINGS if is_paper else Settings(step_size=guide.STEP_SIZE)
-        if not is_paper and not self.options.has_guide:
+        if is_vector:
+            settings = vector_settings()
+        elif not is_paper and not self.options.has_guide:
             settings = Settings(step_size=CLASSIFIER_STEP_SIZE, reward_threshold=figures["median_reward"])
         seen = [trace.problem for trace in store.traces()] + [solution.problem for solution in self.solutions]
         record = {"lrs_version": __version__, **self.inputs(store.settings), "grader": grader}
-        record |= {"traces": record["traces"] | summary(store), "stages": self.stages, "settings": asdict(settings)}
+        record |= self.foreign.provenance() if self.foreign else {}
+        record |= {"traces": record["traces"] | summary(store), "stages": self.stages, "settings": settings.to_dict()}
         return Bundle(
             model,
             store.layer,

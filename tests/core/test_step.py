@@ -30,12 +30,31 @@ def run(backend, network, hidden, rows, residual=None, confidence=None):
     build_step(network, DEVICE, backend, len(hidden))(
         corrected,
         None if residual is None else residual.to(DEVICE),
-        torch.tensor([row.row() for row in rows], dtype=torch.float32, device=DEVICE),
+        torch.tensor([row.row(place) for place, row in enumerate(rows, 1)], dtype=torch.float32, device=DEVICE),
         torch.tensor(confidence or [1.0] * len(hidden), device=DEVICE),
         results,
         torch.zeros(1, hidden.shape[1], device=DEVICE),
+        torch.stack([network.sae.dense(row.pushes) for row in [Settings(), *rows]]).to(DEVICE),
     )
     return corrected.cpu(), results[:, 0].cpu(), results[:, 1].bool().tolist()
+
+
+@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("recipe", ["default", "paper"])
+def test_each_row_gets_its_own_pushes_and_its_neighbours_keep_their_bits(backend, recipe):
+    network = default_network(70, 40, 48) if recipe == "default" else paper_network(70)[0]
+    hidden, plain = torch.randn(5, 70, generator=torch.Generator().manual_seed(0)), Settings(step_size=0.3)
+    changes = [{"features": {0: 2, 9: -1}}, {}, {"features": {4: -50}, "step_size": 0}]
+    changes += [{"features": {1: 1}, "reward_threshold": 0}, {"features": {1: 1}, "mode": "score"}]
+    corrected, _, steered = run(backend, network, hidden, [plain.updated(change) for change in changes])
+
+    scale = network.sae.encode(hidden)[1] if network.relative else torch.ones(5, 1)
+    step, decoder = reference_step(network, hidden, 0.3, 1)[1], network.decoder
+    expected = torch.stack([step[0] + scale[0] * (2 * decoder[0] - decoder[9]), step[1], -50 * scale[2] * decoder[4]])
+    assert worst_error(hidden[:3], corrected[:3], expected) < 1e-4 and steered == [True] * 3 + [False] * 2
+    assert torch.equal(corrected[3:], hidden[3:]) and torch.equal(
+        corrected[1], run(backend, network, hidden, plain)[0][1]
+    )
 
 
 def worst_error(before, after, expected):

@@ -42,7 +42,7 @@ def test_a_call_inherits_no_counter_and_no_part_from_the_last(make, monkeypatch)
     for seed, (rows, steps) in enumerate([(20, 2), (3, 1), (3, 1)]):
         source, results = states(rows, 600, seed=seed), torch.ones(rows, 2, device=DEVICE)
         hidden, settings = source.to(DEVICE, copy=True), results.new_tensor([Settings(steps=steps).row()] * rows)
-        step(hidden, None, settings, results.new_ones(rows), results, results.new_zeros(1, 600))
+        step(hidden, None, settings, results.new_ones(rows), results, results.new_zeros(1, 600), results)
         assert worst_error(source, hidden.cpu(), reference_step(network, source, 0.05, steps)[1]) < 1e-4
 
 

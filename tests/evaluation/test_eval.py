@@ -108,7 +108,7 @@ def test_view_marks_each_steered_token_and_keeps_text_as_text(lab, bundle):
     page = lrs.view(lab.model, tokenizer, bundle, prompt, max_tokens=60)
     _, trace = tiny.solo(lab.model, bundle, bundle.prompt.chat(prompt).token_ids(tokenizer), 60)
     assert page.html().count('class="steered"') == sum(trace.steered) > 0
-    assert "script" not in tags(page.html()) and "table" in tags(page.html())
+    assert tags(page.html()).count("script") == 1 and "table" in tags(page.html())
     assert tags(page._repr_html_()) == ["iframe"]
 
 
@@ -128,6 +128,6 @@ def test_check_fails_when_the_step_is_wrong(bundle, most_active, least_gradient,
     sae = replace(bundle.network.sae, most_active=most_active)
     bundle = replace(bundle, network=replace(bundle.network, sae=sae, least_gradient=least_gradient))
     assert check_step(bundle, torch.device("cpu"))["passed"]
-    correction = type(bundle.network).correction
-    monkeypatch.setattr(type(bundle.network), "correction", lambda *arguments: correction(*arguments) * 1.001)
+    decoded = type(bundle.network).decoded
+    monkeypatch.setattr(type(bundle.network), "decoded", lambda *arguments: decoded(*arguments) * 1.001)
     assert not check_step(bundle, torch.device("cpu"))["passed"]

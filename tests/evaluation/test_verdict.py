@@ -4,6 +4,7 @@ import pytest
 from lrs.engines.protocol import Completion
 from lrs.evaluation.arms import Answers, is_looping
 from lrs.evaluation.verdict import judge
+from lrs.tasks.grading import Grade
 
 OUTCOMES = {"r": "correct", "w": "wrong", "c": "truncated", "l": "truncated"}
 COMPLETIONS = {
@@ -14,7 +15,7 @@ COMPLETIONS = {
 
 def arm(answers):
     """One letter a problem: right, wrong, cut off, or looping."""
-    return Answers([[COMPLETIONS[letter]] for letter in answers], np.array([[OUTCOMES[letter]] for letter in answers]))
+    return Answers([[COMPLETIONS[letter]] for letter in answers], [[Grade(OUTCOMES[letter])] for letter in answers])
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,15 @@ def saved_sae(sae_lens, folder, kind="Standard", metadata=None, **options):
     return sae
 
 
+def test_imported_features_keep_their_neuronpedia_ids(cli, sae_lens, lab, traces, tmp_path):
+    saved_sae(sae_lens, tmp_path / "sae", metadata={"neuronpedia_id": "tiny/2-res"})
+    flags = ["--latents", 8, "--guide-passes", 0, "--out", tmp_path / "bundle"]
+    cli("train", "--traces", traces, "--sae", tmp_path / "sae", *flags)
+    found = cli("features", tmp_path / "bundle", "--traces", traces, "--out", tmp_path / "page.html")
+    assert [each["neuronpedia_id"] for each in found] == [f"tiny/2-res/{each['id']}" for each in found]
+    assert f"neuronpedia.org/tiny/2-res/{max(each['id'] for each in found)}" in (tmp_path / "page.html").read_text()
+
+
 def own_pre_activations(sae, states):
     _, cache = sae.run_with_cache(states)
     scale = sae.W_dec.norm(dim=-1) if getattr(sae.cfg, "rescale_acts_by_decoder_norm", False) else 1

@@ -124,7 +124,7 @@ def broken_models(model, bundle):
         def half_of_the_tokens(*tensors):
             """As under sequence parallelism, which starts at some size."""
             rows = len(tensors[0])
-            step(*(tensor[: rows // 2 if rows > 16 else rows] for tensor in tensors[:-1]), tensors[-1])
+            step(*(tensor[: rows // 2 if rows > 16 else rows] for tensor in tensors[:-2]), *tensors[-2:])
 
         faults = {
             "none": (site, "step", step),

@@ -30,7 +30,7 @@ KINDS = {
 
 def catalog(kinds):
     served = [
-        Served(str(slot), "", "", slot, 0, KINDS[kind][0], Scorer(), KINDS[kind][1])
+        Served(str(slot), "", "", slot, 0, KINDS[kind][0], Scorer(), KINDS[kind][1], [0])
         for slot, kind in enumerate(kinds.split())
     ]
     return Catalog({CATALOG_KEY: {"bundles": list(map(asdict, served))}})
@@ -83,7 +83,14 @@ def test_drafts_are_cut_at_the_first_one_that_should_have_been_steered():
 
 def steered(step, states):
     hidden, rows = states.clone(), len(states)
-    step(hidden, None, torch.tensor([Settings().row()] * rows), torch.ones(rows), torch.zeros(rows, 2), states[:1] * 0)
+    step(
+        hidden,
+        None,
+        torch.tensor([Settings().row()] * rows),
+        torch.ones(rows),
+        torch.zeros(rows, 2),
+        *[states[:1] * 0] * 2,
+    )
     return hidden - states
 
 

@@ -17,10 +17,12 @@ from lrs.core.prompt import PromptStyle
 from lrs.core.trace import Scorer
 from lrs.voting.tally import Policy
 from tests import tiny
+from tests.features.test_pushes import write_gguf
 from tests.vllm.client import Server, assert_choice, assert_nothing_is_left, assert_routes, steering_server
 from tests.vllm.conftest import assert_matches, assert_same_traces
 from tests.vllm.harness import BLOCK, CHUNK, serve
 
+PREEMPTIONS = "vllm:num_preemptions_total"
 HELLO = [{"role": "user", "content": "Hello there"}]
 HELLO_IDS = PromptStyle().chat("Hello there").token_ids(tiny.tokenizer())
 MIXED = [
@@ -46,6 +48,9 @@ BAD = [
     {"lrs_steps": 1.5},
     {"lrs_bundle": "/etc/hostname"},
     {"lrs_trace": 7},
+    {"lrs_features": "24:1", "lrs_bundle": "a"},
+    {"lrs_features": "3:1e9", "lrs_bundle": "a"},
+    {"lrs_features": "3:1"},
     {"lrs_route": "yes"},
     {"lrs_stop_below": 0.5, "lrs_mode": "off"},
 ]
@@ -91,6 +96,29 @@ def test_openai_client_gets_a_steered_answer_without_any_keys(server, world):
 
 def test_mixed_batch_gives_each_request_its_own_gates_and_layer(server, world):
     run_together(server, world, [(tiny.prompt(3 + 2 * seed, seed), 14, keys) for seed, keys in enumerate(MIXED)])
+
+
+def test_pushed_features_and_a_vector_equal_a_hook_in_a_batch_that_mixes_them(server, world, tmp_path):
+    a, every_token = world.bundles["a"], {"lrs_bundle": "a", "lrs_reward_threshold": 1}
+    cases = [
+        (every_token | {"lrs_features": "3:0.6,17:-0.4", "lrs_step_size": 0}, tiny.pushing(a, {3: 0.6, 17: -0.4})),
+        (every_token | {"lrs_features": '{"5": -0.7}'}, tiny.pushing(a, {5: -0.7}, with_step=True)),
+        (every_token, tiny.pushing(a, {5: 0}, with_step=True)),
+        ({"lrs_mode": "off"}, lambda state: 0),
+    ]
+    if server.is_compiled:
+        vector = torch.randn(tiny.HIDDEN, generator=torch.Generator().manual_seed(0))
+        file = write_gguf(tmp_path / "vector.gguf", {1: vector})
+        main(["import", str(file), "--model", world.path, "--out", str(tmp_path / "vector")])
+        server.load("vector", tmp_path / "vector")
+        cases.append(({"lrs_bundle": "vector", "lrs_scope": "all", "lrs_features": "0:-2"}, lambda state: -2 * vector))
+    prompts, before = [tiny.prompt(BLOCK - 2, seed) for seed in range(2 * len(cases))], server.metric(PREEMPTIONS)
+    choices = server.together([(ids, 24, keys) for ids, (keys, _) in zip(prompts, 2 * cases, strict=True)])
+    if server.is_compiled:
+        server.update("unload", name="vector")
+    for ids, (_, change), choice in zip(prompts, 2 * cases, choices, strict=True):
+        assert choice.token_ids == tiny.hooked(world.model, 1, change, ids, 24)
+    assert server.metric(PREEMPTIONS) > before
 
 
 @pytest.mark.parametrize("length", [1, CHUNK + 1])

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
+from lrs.core.trace import Trace
 from lrs.engines.hf.signature import check_bundle
 from lrs.engines.hf.states import layer_states, unwrapped
 from lrs.errors import LRSError
@@ -41,4 +42,6 @@ def score(
     reward_model = bundle.network.reward
     features, tape = reward_model.forward(codes)
     reward = reward_model.logit(features).sigmoid()
-    return TokenScores(reward, codes, reward_model.gradient(tape), bundle.scorer(reward[:-1].tolist()))
+    return TokenScores(
+        reward, codes, reward_model.gradient(tape), Trace("score", reward[:-1].tolist(), scorer=bundle.scorer).score
+    )

@@ -34,6 +34,8 @@ class Steering:
             self.in_scope = moved(gate, prompt_ends.device).admits(prompt_ends)
         self.mode = settings.row()[0]
         site.settings[:] = site.settings.new_tensor(settings.row())
+        if settings.features:
+            site.pushes[1] = bundle.network.sae.dense(settings.pushes)
         self.has_stepped = False
         self.confidences: list[Tensor | None] = []
         self.passes: list[tuple[Tensor, Tensor, Tensor]] = []

@@ -24,9 +24,12 @@ class Served:
     settings: Settings
     scorer: Scorer
     has_gate: bool
+    feature_ids: list[int]
 
     def choice(self, given: Mapping[str, Any]) -> Choice:
-        return Choice(self.slot, self.settings.resolved(given, self.has_gate, PREFIX))
+        settings = self.settings.resolved(given, self.has_gate, PREFIX)
+        settings.check_features(self.feature_ids, PREFIX)
+        return Choice(self.slot, settings)
 
 
 def _switch(given: dict[str, Any], name: str, default: int) -> bool:
@@ -64,6 +67,8 @@ class Catalog:
             if Settings("off").updated(given, PREFIX).mode != "off":
                 raise LRSError(f"{PREFIX}mode needs a bundle, and all were unloaded")
             return Plan(per_token=per_token)
+        if len(bundles) > 1 and given.get(f"{PREFIX}features"):
+            raise LRSError(f"{PREFIX}features needs {PREFIX}bundle here, since each bundle has features of its own")
         first = bundles[0].choice(given)
         choices = [bundle.choice(given) for bundle in bundles if bundle.has_gate]
         gated = tuple(choice for choice in choices if choice.settings.asks_gate)

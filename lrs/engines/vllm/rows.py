@@ -73,7 +73,9 @@ class Rows:
         self.settings[:, seat], self.picked_by[:, seat] = 0, UNUSED
         for verdict, (slot, settings) in plan.verdicts.items():
             if settings.mode != "off":
-                self.settings[slot, seat], self.picked_by[slot, seat] = settings.row(), verdict
+                self.settings[slot, seat], self.picked_by[slot, seat] = settings.row(1 + seat), verdict
+                if settings.features and (held := self.slots[slot]):
+                    held.site.pushes[1 + seat] = self.to_device(held.bundle.network.sae.dense(settings.pushes))
         self.awaits_verdict[seat] = bool(plan.gated)
         self.needs_confidence[seat] = (plan.per_token or plan.reads_confidence) and self._is_on(seat)
         self.first_scored[seat] = prompt_length + max(len(history) // entries.SIZE - 1, 0)
@@ -92,7 +94,8 @@ class Rows:
         if (choice := plan.verdicts.get(verdict)) and choice.settings.mode == "steer":
             past = entries.unpack(history)
             positions = prompt_length + np.flatnonzero(past.steered)
-            forced = np.full((len(positions), SETTING_COLUMNS), replace(choice.settings, reward_threshold=1).row(), "f")
+            row = replace(choice.settings, reward_threshold=1).row(1 + seat)
+            forced = np.full((len(positions), SETTING_COLUMNS), row, "f")
             self.scripts[seat] = Script(
                 choice.slot, positions, forced, self.first_scored[seat], float(past.confidence[-1])
             )

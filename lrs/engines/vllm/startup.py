@@ -62,8 +62,8 @@ def open_bundle(name: str, source: str, slot: int, additional_config: dict[str, 
     bundle, defaults = load(source), additional_config.get(DEFAULTS_KEY)
     settings = served_settings(bundle, {} if defaults is None else defaults)
     found = os.path.abspath(source) if os.path.isdir(source) else source
-    served = Served(name, found, checksum(source), slot, bundle.layer, settings, bundle.scorer, bool(bundle.scope_gate))
-    return bundle, served
+    facts = bundle.layer, settings, bundle.scorer, bool(bundle.scope_gate), bundle.network.sae.feature_ids.tolist()
+    return bundle, Served(name, found, checksum(source), slot, *facts)
 
 
 def _spare_slots(bundles: int) -> int:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 from lrs import progress
 from lrs.core.bundle import GAIN, Bundle
+from lrs.core.pushes import MAX_STRENGTH
 from lrs.core.settings import LIMITS, Settings
 from lrs.evaluation.arms import Answers, Arm, Runner
 from lrs.evaluation.verdict import judge
@@ -15,13 +16,19 @@ from lrs.tasks.problems import Problem, distinct_key, problem_key
 UNSURE = 0.72
 
 
+def _scaled(settings: Settings, factor: float) -> Settings:
+    pushes = {
+        feature: max(-MAX_STRENGTH, min(size * factor, MAX_STRENGTH)) for feature, size in settings.pushes.items()
+    }
+    return settings.updated({"step_size": min(settings.step_size * factor, LIMITS["step_size"][2]), "features": pushes})
+
+
 def candidates(bundle: Bundle) -> list[Settings]:
     """Around the settings that training chose, which come first and so win ties."""
     trained = Settings(**bundle.training.get("settings", asdict(bundle.settings)) | {"mode": "steer", "scope": "auto"})
-    sizes = [min(trained.step_size * factor, LIMITS["step_size"][2]) for factor in (0.7, 1.4)]
     gated = {"reward_threshold": bundle.validation.get("median_reward", 0.5), "confidence_threshold": UNSURE}
     other_gate = gated if trained.reward_threshold == 1 else {"reward_threshold": 1.0}
-    resized = [replace(trained, step_size=size) for size in sizes]
+    resized = [_scaled(trained, factor) for factor in (0.7, 1.4)]
     return list(dict.fromkeys([trained, *resized, trained.updated(other_gate)]))
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from lrs import progress
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
+from lrs.core.trace import NO_SCORER
 from lrs.engines.protocol import Sampling
 from lrs.engines.respondent import Respondent
 from lrs.engines.session import Model, Session
@@ -109,6 +110,7 @@ def tune(
         return load(bundle)
     with locked(folder), locked(stored := path_of(traces)):
         check_same_network(folder, bundle := load(bundle))
+        voting = replace(voting, voting="none") if bundle.scorer == NO_SCORER else voting
         bundle = replace(bundle, scope_gate=None, signature=None) if new_scope else bundle
         with Session(model or bundle.model.id, **options) as session:
             if stored:  # its problems are answered as its traces were made, but for the options that are given
