@@ -80,7 +80,7 @@ class Bundle:
     def __post_init__(self) -> None:
         self.model.check_layer(self.layer)
         self.network.check(self.model.hidden_size)
-        self.settings.check_features(self.network.sae.feature_ids.tolist())
+        self.settings.check_against(self.network.sae.feature_ids.tolist(), self.scorer)
         for part in (self.scope_gate, self.signature):
             if part:
                 part.check(self.model.hidden_size)
@@ -129,7 +129,7 @@ class Bundle:
     def settings_for(self, changes: Mapping[str, Any]) -> Settings:
         """What a request with these settings runs with."""
         settings = self.settings.resolved(changes, bool(self.scope_gate))
-        settings.check_features(self.network.sae.feature_ids.tolist())
+        settings.check_against(self.network.sae.feature_ids.tolist(), self.scorer)
         if settings.mode != changes.get("mode", self.settings.mode):
             self.announce()
         return settings

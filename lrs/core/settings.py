@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from lrs.core.pushes import read_pushes, spelled
+from lrs.core.trace import NO_SCORER, Scorer
 from lrs.errors import LRSError
 
 MODES = ("off", "score", "steer")
@@ -73,7 +74,10 @@ class Settings:
         """Without `features` if there are none, so that a release which lacks that setting can read it."""
         return {name: value for name, value in asdict(self).items() if value != ""}
 
-    def check_features(self, known: Collection[int], prefix: str = "") -> None:
+    def check_against(self, known: Collection[int], scorer: Scorer, prefix: str = "") -> None:
+        """`known` are a bundle's feature ids."""
+        if self.stop_below and scorer == NO_SCORER:
+            raise LRSError(f"{prefix}stop_below needs scores, which an imported vector does not give")
         if self.features and (unknown := self.pushes.keys() - known):
             ids = f"its {len(known)} ids lie from {min(known)} to {max(known)}, and lrs features lists them"
             raise LRSError(f"{prefix}features: this bundle has no feature {min(unknown)}; {ids}")

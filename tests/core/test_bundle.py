@@ -47,7 +47,8 @@ def test_both_recipes_survive_saving(bundle, tmp_path):
         loaded = lrs.load(tmp_path)
         assert loaded.network.description() == original.network.description()
         assert loaded.network.digest() == original.network.digest()
-        assert vars(loaded) | {"network": 0, "name": 0} == vars(original) | {"network": 0, "name": 0}
+        apart = dict.fromkeys(("network", "name", "folder"))
+        assert vars(loaded) | apart == vars(original) | apart
     assert sorted(path.name for path in tmp_path.iterdir()) == ["README.md", "config.json", "weights.safetensors"]
 
 

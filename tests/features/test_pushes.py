@@ -107,6 +107,8 @@ def test_a_gguf_vector_is_added_after_the_layer_that_it_names(cli, lab, tmp_path
         expected = [tiny.hooked(lab.model, at, lambda _, by=strength: by * VECTOR, PROMPT, TOKENS) for at in range(4)]
         assert [tokens == other for other in expected] == [at == layer for at in range(4)]
         assert trace.score is None and all(trace.steered)
+    with pytest.raises(lrs.LRSError, match="stop_below needs scores"):
+        lrs.load(tmp_path / "bundle").settings_for({"stop_below": 0.6})
 
 
 def test_a_vector_is_tuned_and_evaluated_like_any_bundle(cli, lab, tmp_path):

@@ -149,7 +149,7 @@ def test_a_thinking_switch_that_would_be_ignored_is_refused(template, allowed):
     for thinking in allowed:
         prompt_of(tokenizer, thinking=thinking)
     for thinking in {True, False} - allowed:
-        with pytest.raises(lrs.LRSError, match="--thinking would" if thinking else "--no-thinking would"):
+        with pytest.raises(lrs.LRSError, match="`thinking` would" if thinking else "`thinking=False` would"):
             prompt_of(tokenizer, thinking=thinking)
 
 

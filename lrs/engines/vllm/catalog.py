@@ -28,7 +28,7 @@ class Served:
 
     def choice(self, given: Mapping[str, Any]) -> Choice:
         settings = self.settings.resolved(given, self.has_gate, PREFIX)
-        settings.check_features(self.feature_ids, PREFIX)
+        settings.check_against(self.feature_ids, self.scorer, PREFIX)
         return Choice(self.slot, settings)
 
 
