@@ -10,11 +10,10 @@ from __future__ import annotations
 import argparse
 import itertools
 import random
-import re
 from pathlib import Path
 
 from benchmarks.word_problems.generate import generated
-from benchmarks.word_problems.prepare import asdiv, unlike, write
+from benchmarks.word_problems.prepare import as_typed, asdiv, unlike, write
 from lrs.tasks.problems import Problem, family_key, read_problems
 
 HELD_OUT = 400
@@ -30,10 +29,7 @@ def main() -> None:
     out.mkdir(parents=True, exist_ok=True)
 
     tests = asdiv(data / "asdiv/ASDiv.xml") + read_problems(data / "gsm8k/test.jsonl")
-    mawps = [  # MAWPS puts a space before each mark, as users do not
-        Problem(re.sub(r" ([.,?!]|'s\b|n't\b)", r"\1", problem.text).replace("$ ", "$"), problem.answer)
-        for problem in unlike(read_problems(data / "mawps/test.jsonl"), tests)
-    ]
+    mawps = list(map(as_typed, unlike(read_problems(data / "mawps/test.jsonl"), tests)))
     families = {family_key(problem.text) for problem in chance.sample(mawps, HELD_OUT)}
     held_out = [problem for problem in mawps if family_key(problem.text) in families]
     invented = [Problem(p.text, p.answer) for p in itertools.islice(generated(seed=0), GENERATED)]

@@ -26,9 +26,11 @@ from lrs.tasks.problems import Problem, family_key, problem_key, read_problems
 TRACED = {"mawps": 800, "gsm8k": 700}
 GENERATED = 6000
 TUNING = {"gsm8k": 250, "generated": 500}
+SCORING = {"gsm8k": 300, "generated": 600}
 GSM8K_BY_STEPS = {2: 1800, 3: 500}
 EXAMPLE_SIGNS = ("-", "/", "+", "*+")
 """the few-shot arm sees every operation, and one problem of two steps"""
+SHORT_PROBLEM = 180
 SAME_PHRASES, SAME_WORDS = 0.5, 0.35
 
 
@@ -62,6 +64,11 @@ def unlike(problems: list[Problem], tests: list[Problem]) -> list[Problem]:
     alike = _overlaps(texts, test_texts, 2) >= SAME_PHRASES
     alike |= (numbers[:, None] == test_numbers) & (_overlaps(texts, test_texts, 1) >= SAME_WORDS)
     return list(itertools.compress(problems, ~alike.any(axis=1)))
+
+
+def as_typed(problem: Problem) -> Problem:
+    """MAWPS puts a space before each mark, as users do not."""
+    return Problem(re.sub(r" ([.,?!]|'s\b|n't\b)", r"\1", problem.text).replace("$ ", "$"), problem.answer)
 
 
 def worked_mawps(problem: Problem, chance: random.Random) -> Problem | None:
@@ -130,6 +137,14 @@ def main() -> None:
         for problem in chance.sample([p for p in pools[name] if family_key(p.text) not in families], count)
     ]
     write(out / "tuning.jsonl", [Problem(p.text, p.answer) for p in fresh + traced + chance.sample(invented, 1000)])
+
+    # The score learns from problems that get both right and wrong answers, so of GSM8K it takes short ones.
+    pools["gsm8k"] = [p for p in kept["gsm8k"] if len(p.text) < SHORT_PROBLEM]
+    scoring = list(map(as_typed, kept["mawps"]))
+    for name, count in SCORING.items():
+        scoring += chance.sample([p for p in pools[name] if family_key(p.text) not in families], count)
+    chance.shuffle(scoring)
+    write(out / "scoring.jsonl", [Problem(p.text, p.answer) for p in scoring])
 
 
 if __name__ == "__main__":

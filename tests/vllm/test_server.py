@@ -340,7 +340,7 @@ def test_soak_of_mixed_requests_leaves_no_state(server, world):
         elif kind == "hang up":  # while it waits, is read or is answered
             body = {"prompt": ids, "max_tokens": 90, "ignore_eos": True, "n": 2, "top_p": 0.9, "vllm_xargs": keys}
             with pytest.raises(httpx.TimeoutException):
-                server.post("/v1/completions", httpx.Timeout(30, read=0.002 * index + 1e-3), **body)
+                server.post("/v1/completions", httpx.Timeout(30, read=0.001 * index + 1e-3), temperature=1, **body)
         elif kind == "sampled":
             assert_sampling_is_cut_to_the_top(server, menu[index], expected[index], index)
         elif kind == "stream":
