@@ -101,9 +101,11 @@ def defer_all_reduces():
 
 def register():
     from vllm import _cpu_ops
+    from vllm.model_executor.layers import utils
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
     from vllm.v1.sample.ops import topk_topp_sampler
 
+    utils.check_cpu_sgl_kernel = lambda *shape: False  # on a CPU with AMX, it would pick a compiled op
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **kwargs: None
     _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = write_cache, attend
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
