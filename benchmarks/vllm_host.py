@@ -6,6 +6,8 @@ The step's parts run on vLLM's own record types, without a model. Confidence is 
 from __future__ import annotations
 
 import functools
+import itertools
+import json
 import statistics
 import subprocess
 import sys
@@ -21,7 +23,7 @@ from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.scope import ScopeGate
 from lrs.core.settings import Settings
 from lrs.core.site import Site
-from lrs.engines.vllm import entries
+from lrs.engines.vllm import KEY, entries
 from lrs.engines.vllm.plan import Choice, Plan
 from lrs.engines.vllm.records import receive
 from lrs.engines.vllm.rows import Rows
@@ -79,26 +81,46 @@ def worker_step(worker: Any, batch: Any, confidence: torch.Tensor | None = None)
     return worker._lrs_pending.entries(batch.req_ids)
 
 
-def time_step(count: int, history: int, per_token: bool = False) -> None:
+def time_step(count: int, history: int, per_token: bool = False, changing: bool = False) -> None:
+    """`changing` is for a step whose requests are not the last step's."""
     worker, batch = running(count, history, per_token=per_token)
     ids = batch.req_ids
     requests, states = (
-        {name: SimpleNamespace(lrs_history=bytearray(history * entries.SIZE)) for name in ids} for _ in range(2)
+        entries.Histories({name: SimpleNamespace(lrs_history=bytearray(history * entries.SIZE)) for name in ids})
+        for _ in range(2)
     )
     outputs = EngineCoreOutputs(outputs=[EngineCoreOutput(name, [5]) for name in ids])
-    step = functools.partial(worker_step, worker, batch, torch.rand(count) if per_token else None)
-    scheduler = functools.partial(deliver, ids, step(), {0: outputs}, requests)
-    scheduler()
-    carried = outputs.outputs[0].kv_transfer_params
+    confidence = torch.rand(count) if per_token else None
+    values, copies = worker_step(worker, batch, confidence), itertools.cycle(json.loads(json.dumps([ids, ids])))
+
+    def step() -> None:
+        if changing:
+            worker.lrs_rows.steady = None
+        worker_step(worker, batch, confidence)
+
+    def scheduler() -> None:
+        if changing:
+            requests.forget()
+        deliver(ids, values, {0: outputs}, requests)
 
     def front_end() -> None:
-        outputs.outputs[0].kv_transfer_params = carried
+        if changing:
+            states.forget()
+        # Names that came from another process are equal to the last ones, but not the same objects.
+        outputs.outputs[0].kv_transfer_params = {KEY: (next(copies), values)}
         receive(outputs.outputs, states)
 
     times = microseconds(
         in_turns({"worker": step, "scheduler": scheduler, "front_end": front_end}, rounds=21, calls=50)
     )
-    show(requests=count, history=history, confidence=per_token, **times, total_us=round(sum(times.values()), 1))
+    show(
+        requests=count,
+        history=history,
+        confidence=per_token,
+        changing=changing,
+        **times,
+        total_us=round(sum(times.values()), 1),
+    )
 
 
 def time_gate(count: int) -> None:
@@ -119,6 +141,8 @@ def main() -> None:
     for count, history in ((16, 16), (256, 16), (256, 32_000), (1024, 16)):
         time_step(count, history)
     time_step(256, 16, per_token=True)
+    for count in (16, 256, 1024):
+        time_step(count, 16, changing=True)
     runs = [subprocess.check_output([sys.executable, "-c", START_UP]).split()[-1] for _ in range(3)]
     show(start_up_without_flag_ms=round(1000 * statistics.median(map(float, runs)), 1))
 

@@ -16,5 +16,6 @@ from .jobs.evaluate import evaluate as evaluate
 from .jobs.features import features as features
 from .jobs.fit import fit as fit
 from .jobs.grade import grade as grade
+from .jobs.rescore import rescore as rescore
 from .jobs.solve import solve as solve
 from .jobs.tuning.tune import tune as tune

@@ -26,7 +26,7 @@ from lrs.tasks.problems import Problem, family_key, problem_key, read_problems
 TRACED = {"mawps": 800, "gsm8k": 700}
 GENERATED = 6000
 TUNING = {"gsm8k": 250, "generated": 500}
-SCORING = {"gsm8k": 300, "generated": 600}
+SCORING = {"gsm8k": 100, "generated": 260}
 GSM8K_BY_STEPS = {2: 1800, 3: 500}
 EXAMPLE_SIGNS = ("-", "/", "+", "*+")
 """the few-shot arm sees every operation, and one problem of two steps"""
@@ -140,7 +140,7 @@ def main() -> None:
 
     # The score learns from problems that get both right and wrong answers, so of GSM8K it takes short ones.
     pools["gsm8k"] = [p for p in kept["gsm8k"] if len(p.text) < SHORT_PROBLEM]
-    scoring = list(map(as_typed, kept["mawps"]))
+    scoring = [as_typed(p) for p in kept["mawps"] if not re.search(r"\.\d{8}", p.text)]  # a third as 0.33333333...
     for name, count in SCORING.items():
         scoring += chance.sample([p for p in pools[name] if family_key(p.text) not in families], count)
     chance.shuffle(scoring)

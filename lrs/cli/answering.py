@@ -1,5 +1,6 @@
 """Commands that decide when to trust an answer, or measure how well a model knows itself."""
 
+from argparse import BooleanOptionalAction
 from textwrap import shorten
 from typing import Any
 
@@ -11,7 +12,6 @@ from lrs.errors import LRSError
 from lrs.metacognition import RULE_SIGNALS
 from lrs.reports.text import aligned, figure
 
-STEER = flag("--steer", "steer the attempts")
 RESPONDENT = (
     flag("--bundle BUNDLE", "without this or --model, a local engine runs the shipped bundle"),
     MODEL,
@@ -36,7 +36,10 @@ def _wrote(name: str, given: dict[str, Any]) -> str:
     flag("--attempts N", "the most for one problem (latent: 9; harness: 4)"),
     flag("--abstain-below P", "the least confidence to answer"),
     flag("--compare", "accuracy and tokens beside greedy and other votes"),
-    STEER,
+    flag("--no-stock", "with --compare of steered attempts: leave out the majority of unsteered ones"),
+    flag(
+        "--steer", "steer the attempts (default: a vote's, if tuning found that better)", action=BooleanOptionalAction
+    ),
     options(Settings, "scope"),
     *RESPONDENT,
 )
@@ -46,13 +49,16 @@ def solve(question: str = "", compare: bool = False, **given: Any) -> Output:
         raise LRSError("give either a question or --problems FILE")
     if compare and (question or "attempts" in given or given.pop("abstain_below", 0)):
         raise LRSError("--compare needs --problems, and runs each arm as tuned: drop --attempts and --abstain-below")
+    if "no_stock" in given and not compare:
+        raise LRSError("--no-stock is for --compare")
     from lrs.jobs.solve import compare_strategies, solve_and_grade
     from lrs.tasks.problems import Problem
-    from lrs.voting.report import arm_rows, comparison_summary
+    from lrs.voting.report import comparison_summary, comparison_tables
 
     if compare:
         found = compare_strategies(**given)
-        return Output(found, f"{comparison_summary(found)}\n\n{aligned(arm_rows(found))}{_wrote('comparison', given)}")
+        parts = [comparison_summary(found), *map(aligned, comparison_tables(found))]
+        return Output(found, "\n\n".join(parts) + _wrote("comparison", given))
     found = solve_and_grade(given.pop("problems", [Problem(question, "")]), **given)
     if question:
         (row,) = found["solutions"]
@@ -64,7 +70,9 @@ def solve(question: str = "", compare: bool = False, **given: Any) -> Output:
 
 def _outcome(row: dict[str, Any]) -> str:
     answer = "abstained" if row["answer"] is None else f"answer {row['answer']}"
-    cost = f"{row['tokens']} tokens in {row['attempts']} attempt{'s' * (row['attempts'] > 1)}"
+    cost = (
+        f"{row['tokens']} tokens in {row['attempts']} {'steered ' * row['steered']}attempt{'s' * (row['attempts'] > 1)}"
+    )
     trust = f"confidence {figure(row['confidence'], '.2f')}" if row["in_scope"] else "out of scope, so no reward"
     return f"{answer}, {trust}, {cost}"
 
@@ -74,7 +82,7 @@ def _outcome(row: dict[str, Any]) -> str:
     PROBLEMS | flag("--problems FILE", SOURCE, required=True),
     flag("--limit N", "a seeded N of them (default: 200)"),
     flag("--signals", "what the rule may read (default: all; the paper's: fok jol)", nargs="+", choices=RULE_SIGNALS),
-    STEER,
+    flag("--steer", "steer the attempts"),
     *RESPONDENT,
 )
 def diagnose(**given: Any) -> Output:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import lrs
-from lrs.cli.flags import BUNDLE, ENGINE, GRADER, MODEL, PROBLEMS, STEP, Output, command, flag, options
+from lrs.cli.flags import BUNDLE, ENGINE, GRADER, MODEL, PROBLEMS, SOURCE, STEP, Output, command, flag, options
 from lrs.core.prompt import PromptStyle
 from lrs.engines.protocol import Sampling
 from lrs.errors import LRSError
@@ -88,6 +88,22 @@ def tune(**given: Any) -> Output:
     if "out" not in given and not Path(given["bundle"]).is_dir():
         raise LRSError(f"{given['bundle']!r}: no such folder to update. For a shipped or Hub bundle, pass --out DIR")
     return _made(lrs.tune(**given), given.get("grader"))
+
+
+@command(
+    "rescore",
+    flag("--bundle BUNDLE", "a shipped name, a folder or a Hub id", required=True),
+    MODEL,
+    PROBLEMS | flag("--problems FILE", SOURCE, required=True),
+    OUT,
+    options(TrainOptions, "score_samples", "validation_share"),
+    options(VotingOptions),
+    options(Sampling, "max_tokens", "seed"),
+    ENGINE,
+)
+def rescore(**given: Any) -> Output:
+    """Train a bundle's score again on several samples of each problem, and keep its steering. A rerun resumes."""
+    return _made(lrs.rescore(**given), given.get("grader"))
 
 
 @command(

@@ -6,7 +6,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +117,7 @@ class Bundle:
     def behaviour(self) -> str:
         """A name for all of this bundle that answers and scores depend on, beside the settings."""
         network, gate = self.network, self.scope_gate and self.scope_gate.digest()
-        return digest([network.digest(), network.description(), self.layer, asdict(self.scorer), gate])
+        return digest([network.digest(), network.description(), self.layer, self.scorer.to_dict(), gate])
 
     def announce(self) -> None:
         """Nobody should steer, or think that they do, without knowing the verdict."""

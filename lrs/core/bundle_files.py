@@ -162,9 +162,9 @@ def check_destination(folder: Path) -> Bundle | None:
     return None
 
 
-def _oldest_format(network: Network) -> int:
+def _oldest_format(bundle: Bundle) -> int:
     """A bundle that uses nothing new stays readable by older releases."""
-    return 2 if network.sae.most_active is None and not network.least_gradient else 3
+    return 3 if bundle.network.sae.most_active or bundle.network.least_gradient or bundle.scorer.focus else 2
 
 
 def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
@@ -177,12 +177,12 @@ def save(bundle: Bundle, folder: str | os.PathLike[str]) -> None:
         {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     )
     config = {
-        "format_version": _oldest_format(network),
+        "format_version": _oldest_format(bundle),
         "model": asdict(bundle.model),
         "layer": bundle.layer,
         **network.description(),
         "settings": bundle.settings.to_dict(),
-        "score": asdict(bundle.scorer),
+        "score": bundle.scorer.to_dict(),
         "prompt": asdict(bundle.prompt),
         "training": bundle.training,
         "validation": bundle.validation,

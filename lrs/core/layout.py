@@ -35,7 +35,7 @@ def check_layout(value: Any, layout: Any, name: str = "") -> None:
 
 MODEL = {"id": str, "architecture": str, "hidden_size": int, "num_layers": int}
 PROMPT = {"system": str | None, "instruction": str | None, "thinking": bool | None}
-_SCORE = {"mean_weight": NUMBER, "tail_weight": NUMBER, "bias": NUMBER, "tail": int}
+_SCORE = {"mean_weight": NUMBER, "tail_weight": NUMBER, "bias": NUMBER, "tail": int, "focus?": NUMBER}
 _SETTINGS = {
     **{"mode": str, "scope?": str, "features?": str, "steps": int},
     **dict.fromkeys(("step_size", "reward_threshold", "confidence_threshold", "stop_below"), NUMBER),
@@ -60,7 +60,7 @@ BUNDLE = {
     "prompt": PROMPT,
     "training": {
         **{"recipe?": str, "grader?": str, "neuronpedia_id?": str, "seed?": int, "validation_share?": NUMBER},
-        **{"layers_tried?": [int], "settings?": _SETTINGS, "traces?": dict},
+        **{"layers_tried?": [int], "settings?": _SETTINGS, "traces?": dict, "score?": dict},
     },
     "validation": {
         **{"traces?": int, "median_reward?": NUMBER, "auroc?": NUMBER | None, "auroc_of_shortness?": NUMBER | None},

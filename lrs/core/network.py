@@ -118,6 +118,10 @@ class Network:
             if not tensor.isfinite().all():
                 raise LRSError(f"{name} holds a value that is not finite")
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        """The reward of each state, before its sigmoid."""
+        return self.reward.logit(self.reward.forward(self.sae.encode(hidden)[0])[0])
+
     def shift(
         self, codes: Tensor, tape: Tape, step_sizes: Sequence[Tensor | float], gradient: Tensor | None = None
     ) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 from lrs.errors import LRSError
 
 REWARD_MARGIN = 1e-6
+MOST_FOCUS = 20
 GRACE_TOKENS = 16
 """`stop_below` waits for this many scored tokens"""
 
@@ -21,21 +22,32 @@ def _logit(reward: float) -> float:
 
 @dataclass(frozen=True)
 class Scorer:
-    """A logistic fit of correctness to the mean reward logit of all tokens and of the last few."""
+    """A logistic fit of correctness to a weighted mean of all tokens' reward logits, and the mean of the last few."""
 
     mean_weight: float = 1.0
     tail_weight: float = 0.0
     bias: float = 0.0
     tail: int = 8
+    focus: float = 0.0
+    """a token weighs exp(-focus * logit), so that one doubtful token is not lost among many sure ones"""
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.mean_weight + self.tail_weight + self.bias) or index(self.tail) < 1:
             raise LRSError("the score's weights must be finite, and its tail at least 1")
+        if not 0 <= self.focus <= MOST_FOCUS:
+            raise LRSError(f"the score's focus must be from 0 to {MOST_FOCUS}; got {self.focus!r}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """With no focus, as releases before it wrote a score."""
+        return {name: value for name, value in vars(self).items() if name != "focus" or value}
+
+    def weight(self, logit: float) -> float:
+        return math.exp(-self.focus * logit)
 
     def features(self, rewards: Sequence[float]) -> tuple[float, float]:
         logits = [_logit(reward) for reward in rewards]
-        tail = logits[-self.tail :]
-        return sum(logits) / len(logits), sum(tail) / len(tail)
+        tail, weights = logits[-self.tail :], list(map(self.weight, logits))
+        return math.sumprod(weights, logits) / sum(weights), sum(tail) / len(tail)
 
     def __call__(self, rewards: Sequence[float]) -> float | None:
         return self.probability(*self.features(rewards)) if rewards else None
@@ -53,16 +65,17 @@ class Watch:
 
     def __init__(self, scorer: Scorer, stop_below: float = 0.0) -> None:
         self.scorer, self.stop_below = scorer, stop_below
-        self.count, self.total = 0, 0.0
+        self.count, self.total, self.weights = 0, 0.0, 0.0
         self.tail: deque[float] = deque(maxlen=scorer.tail)
 
     def add(self, reward: float) -> float:
         """The score so far, or infinity while it is too early to tell."""
-        self.tail.append(_logit(reward))
-        self.count, self.total = self.count + 1, self.total + self.tail[-1]
+        self.tail.append(logit := _logit(reward))
+        weight = self.scorer.weight(logit)
+        self.count, self.total, self.weights = self.count + 1, self.total + weight * logit, self.weights + weight
         if self.count < GRACE_TOKENS:
             return math.inf
-        return self.scorer.probability(self.total / self.count, sum(self.tail) / len(self.tail))
+        return self.scorer.probability(self.total / self.weights, sum(self.tail) / len(self.tail))
 
     def gives_up(self, reward: float) -> bool:
         return self.add(reward) < self.stop_below
@@ -70,7 +83,7 @@ class Watch:
 
 @dataclass
 class Trace:
-    """Entry `i` is about generated token `i`. The last token is never fed back, so it has none."""
+    """Entry `i` is about generated token `i`. The last is never fed back and has none, unless it is the only one."""
 
     mode: str
     reward: list[float] = field(default_factory=list)

@@ -49,7 +49,8 @@ class Respondent(AbstractContextManager["Respondent"]):
     """A model and how to reach it. The engine opens on first use and stays open until `close`.
 
     With neither a bundle nor a model, a local engine runs the shipped bundle's. With `out`, answers are
-    kept in that folder. Further keywords are `tokenizer` and those of `EngineOptions`.
+    kept in that folder. Without `steer`, only a vote is steered, and only if tuning found that better.
+    Further keywords are `tokenizer` and those of `EngineOptions`.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Respondent(AbstractContextManager["Respondent"]):
         bundle: Bundle | str | os.PathLike[str] | None = None,
         model: Model | Session | None = None,
         *,
-        steer: bool = False,
+        steer: bool | None = None,
         scope: str | None = None,
         prompt: PromptStyle | None = None,
         max_tokens: int = Sampling.max_tokens,
@@ -124,7 +125,8 @@ class Respondent(AbstractContextManager["Respondent"]):
                 _concurrently(converse, [[key] for key in distinct], options.batch_size or CONCURRENT_REQUESTS, stop)
             else:
                 for group in itertools.batched(distinct, DIALOGUES_AT_ONCE):
-                    converse(group)
+                    with self.session.keeping_prompts():
+                        converse(group)
         return [outcomes[key] for key in keys]
 
     def _converse(

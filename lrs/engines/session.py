@@ -4,8 +4,8 @@ import functools
 import gc
 import os
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import nn
 from lrs.core.bundle import Bundle, ModelInfo
 from lrs.core.tensors import checksum
 from lrs.engines.hf.architecture import info_of
+from lrs.engines.hf.decode import KeptPrompts
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.loading import load_info, load_model, load_tokenizer
 from lrs.engines.hf.states import unwrapped
@@ -43,6 +44,7 @@ class Session(AbstractContextManager["Session"]):
         self.expected: Sequence[Bundle] = ()
         """bundles that the job will use, so that vLLM can start with them all"""
         self._local: HFEngine | None = None
+        self._kept_prompts: KeptPrompts | None = None
         self._remote: Any = None
         self._undo, self._turn = ExitStack(), threading.Lock()
 
@@ -69,7 +71,18 @@ class Session(AbstractContextManager["Session"]):
             model = self._borrow() if self._borrowed else load_model(self.name, self.options.device, self.options.dtype)
             batch_size = self.options.batch_size if self.options.kind == "hf" else None
             self._local = HFEngine(model, self._tokenizer or load_tokenizer(self.name), batch_size=batch_size)
+        self._local.kept_prompts = self._kept_prompts
         return self._local.use(bundle, recording)
+
+    @contextmanager
+    def keeping_prompts(self) -> Iterator[None]:
+        """Transformers reads a prompt once for all attempts at it, as vLLM's prefix cache does. Keep to one bundle."""
+        kept = self._kept_prompts = KeptPrompts()
+        try:
+            yield
+        finally:
+            self._kept_prompts = None
+            kept.forget()
 
     def engine(self, bundle: Bundle | None = None) -> Engine:
         """The engine that the options name. A server steers with its own default bundle."""

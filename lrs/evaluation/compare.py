@@ -9,7 +9,7 @@ from lrs import progress
 from lrs.evaluation.arms import Answers, Arm, Runner
 from lrs.evaluation.results import ArmResult, GradedAnswer, SideEffects
 from lrs.evaluation.verdict import where_both_finished
-from lrs.reports.ranking import ranking, signals_of
+from lrs.reports.ranking import Ranked, ranking
 from lrs.reports.statistics import accuracy_interval, paired, pass_at_k
 from lrs.tasks.problems import Problem
 
@@ -24,9 +24,14 @@ def _described(name: str, arm: Arm, every: Mapping[str, Answers]) -> ArmResult:
     if arm.bundle:
         where_apt |= {"in_scope_share": answers.in_scope.mean(), "settings": arm.bundle.settings}
     if scored and any(admitted):
-        rows = compress(answers.completions, admitted)
-        signals = [[signals_of(c.steering["score"], c.confidence, c.tokens) for c in row] for row in rows]
-        where_apt["auroc"] = ranking(right[admitted], signals)
+        rows = compress(map(zip, right, answers.completions, strict=True), admitted)
+        finished = [[(is_right, made) for is_right, made in row if not made.truncated] for row in rows]
+        where_apt["auroc"] = ranking(
+            [
+                [Ranked.of(is_right, c.steering["score"], c.confidence, c.tokens) for is_right, c in row]
+                for row in finished
+            ]
+        )
     if name != "base":
         where_apt |= paired(every["base"].right, right)._asdict()
         if finished := where_both_finished(every["base"], answers):

@@ -7,6 +7,7 @@ from pydantic import Field
 from lrs.engines.protocol import Sampling
 from lrs.evaluation.results import ArmResult, Figures, Gain, GradedAnswer, SideEffects
 from lrs.reports.page import Markup, Page, plot, plot_cost, rendered, table, tag
+from lrs.reports.ranking import ranking_rows
 from lrs.reports.text import aligned, percent, span
 
 GAIN_HEADER = ["gain", "95% interval", "p", "fixed", "broken"]
@@ -107,5 +108,8 @@ class Report(Figures, frozen=True):
         for key, title in titles.items():
             if rows := [[name, *_gain_cells(found)] for name, arm in self.arms.items() if (found := getattr(arm, key))]:
                 parts += [tag("h2", title), table([["arm", *GAIN_HEADER], *rows])]
+        for name, arm in self.arms.items():
+            if arm.auroc:
+                parts += [tag("h2", f"The score in the {name} arm"), table(ranking_rows(arm.auroc))]
         note = "p is exact and two-sided, and not adjusted for the number of arms. A cut-off answer is not right."
         return [*parts, tag("p", note, class_="note")]

@@ -36,7 +36,7 @@ class ArmResult(Gain, frozen=True):
     steered_share: float
     pass_at_k: dict[str, float] = {}
     in_scope_share: float | None = None
-    auroc: dict[str, float | Interval | None] | None = None
+    auroc: dict[str, int | float | Interval | None] | None = None
     both_finished: Gain | None = None
     settings: Settings | None = None
     steered_lead: Gain | None = None

@@ -101,7 +101,7 @@ def fit(
 
         has_answers, is_begun = not collection.is_import, any((place / manifest.MANIFEST).exists() for place in jobs)
         looks_first = sample_size > 0 and has_answers and not is_begun and progress.is_first_process()
-        last_stages = 2 * len(jobs) + len(voting.modes) if has_answers else 1
+        last_stages = 2 * len(jobs) + voting.stages if has_answers else 1
         with progress.stages(looks_first + len(jobs) * (1 + training.stage_count(has_answers)) + last_stages):
             if looks_first:
                 check_sample(collection, sample_size)

@@ -95,7 +95,7 @@ class RoundsJob:
             check_same_job(out, self.inputs(), collection.settings(), [layer])
         folder = root / f"rounds-{digest([__version__, self.inputs(), layer, asdict(collection.prompt)])}"
         looks_first = sample_size > 0 and not folder.exists()
-        with ranks.locked(root), progress.stages(looks_first + (self.start is None) + 5 + len(voting.modes)):
+        with ranks.locked(root), progress.stages(looks_first + (self.start is None) + 5 + voting.stages):
             if looks_first:
                 check_sample(collection, sample_size)
             return self._bundle(folder, voting)

@@ -23,7 +23,7 @@ from lrs.tasks.graders import grader_for, voter_for
 from lrs.tasks.grading import Grader, GraderLike
 from lrs.tasks.problems import Problem, read_problems, unseen
 from lrs.voting.compare import compare_votes
-from lrs.voting.live import by_vote, stored_policy
+from lrs.voting.live import by_vote, stored_policy, voter
 from lrs.voting.pool import SIGNALS, Outcomes, Pool
 from lrs.voting.report import comparison_page
 
@@ -52,10 +52,11 @@ def solve(
     if not all(text.strip() for text in texts):
         raise LRSError("a question is empty")
     with nullcontext(respondent) if respondent else Respondent() as asked:
+        reader = voter_for(asked.bundle, grader)
         if strategy == "latent":
-            solutions = by_vote(texts, asked, voter_for(asked.bundle, grader), attempts)
+            solutions = by_vote(texts, asked, reader, attempts)
         else:
-            solutions = by_harness(texts, asked, read_diagnosis(diagnosis, asked)[0], attempts or ATTEMPTS)
+            solutions = by_harness(texts, asked, read_diagnosis(diagnosis, asked)[0], reader, attempts or ATTEMPTS)
     solutions = [s if (s.confidence or 0) >= abstain_below and s.answer else replace(s, answer=None) for s in solutions]
     return solutions[0] if isinstance(questions, str) else solutions
 
@@ -95,11 +96,19 @@ def solve_and_grade(
     for name, key in (("tokens", "tokens"), ("attempts", "attempts"), ("accuracy", "correct")):
         if values := [row[key] for row in rows if key in row]:
             totals[name] = fmean(values)
+    totals["answered_share"] = 1 - totals["abstained"] / len(rows)
+    if given := [row["correct"] for row in rows if "correct" in row and row["answer"] is not None]:
+        totals["accuracy_when_answered"] = fmean(given)
     return totals | {"solutions": rows}
 
 
 def compare_strategies(
-    problems: str, limit: int | None = None, diagnosis: str | None = None, grader: str | None = None, **options: Any
+    problems: str,
+    limit: int | None = None,
+    diagnosis: str | None = None,
+    grader: str | None = None,
+    no_stock: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
     """With a diagnosis, the harness runs too."""
     posed = read_problems(problems, **columns(options))
@@ -107,14 +116,17 @@ def compare_strategies(
     with _respondent(options) as asked:
         rule, anchors = read_diagnosis(diagnosis, asked) if has_harness else (None, set())
         (posed, left_out), judge = _fresh(posed, asked, limit, anchors), grader_for(asked.bundle, grader)
-        policies, others = {arm: stored_policy(asked, arm) for arm in SIGNALS}, {}
+        voting = voter(asked)
+        policies, others = {arm: stored_policy(voting, arm) for arm in SIGNALS}, {}
         assert asked.bundle is not None
         if rule:
-            solutions = by_harness([problem.text for problem in posed], asked, rule)
+            solutions = by_harness([problem.text for problem in posed], asked, rule, judge)
             right = [solution.is_right(p.answer, judge) for solution, p in zip(solutions, posed, strict=True)]
             others["harness"] = Outcomes(np.array(right), np.array([solution.tokens for solution in solutions]))
-        found = {"n": len(posed), "model": asked.session.name, "steered": asked.steer, "left_out": left_out}
-        found |= compare_votes(Pool.of(asked, posed, judge), policies, asked.bundle.scorer, **others)
+        found = {"n": len(posed), "model": asked.session.name, "steered": bool(voting.steer), "left_out": left_out}
+        pool = Pool.of(voting, posed, judge)
+        stock = Pool.of_stock(asked, posed, judge) if voting.steer and not no_stock else None
+        found |= compare_votes(pool, policies, asked.bundle.scorer, stock, **others)
         if asked.out:
             comparison_page(found).save_with(found, asked.out, "comparison")
     return found
@@ -136,7 +148,7 @@ def run_battery(per_track: int = 60, steering: str = "off", **options: Any) -> f
     chosen = items.read_item_file(source) if source else tracks.generated_items(per_track, options.get("seed", 0))
     with _respondent(options | {"steer": steering != "off"}) as asked:
         for asked.steer in {"off": [False], "on": [True], "both": [False, True]}[steering]:
-            name = (asked.identity()["model"] or "the server's model") + ", steered" * asked.steer
+            name = (asked.identity()["model"] or "the server's model") + ", steered" * bool(asked.steer)
             models[name] = probes.administer(asked, chosen)
         if asked.out:
             files.write_results(asked.out, models)

@@ -4,7 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -49,13 +49,19 @@ def diagnosis_of(
     names = [name for name in signals if name in measured and 2 * measured[name]["n"] >= len(read)]
     whole = [(right, found) for right, found in read if found.keys() >= set(names)]
     labels, attempts = [right for right, _ in whole], [found for _, found in whole]
-    rule = fit_rule(attempts, labels, names)
+    is_plain = False
+    if respondent.bundle:
+        plain = [(gold, made) for gold, _, (made,) in rows if made.reward and not made.truncated]
+        right = [grader(made.text, gold).correct for gold, made in plain]
+        scores = [made.steering["score"] or 0.0 for _, made in plain]
+        measured["reward_on_plain_answers"] = measure(right, scores)
+        # The forms cost tokens and accuracy, which only a spoken signal that knows something can repay.
+        has_voice = any(measured[name]["usable"] for name in SPOKEN if name in signals)
+        if is_plain := "reward" in signals and measured["reward_on_plain_answers"]["usable"] and not has_voice:
+            labels, attempts, names = right, [{"reward": score} for score in scores], ["reward"]
+    rule = replace(fit_rule(attempts, labels, names), on_plain_answers=is_plain)
     if min(labels.count(True), labels.count(False)) >= FEWEST_OF_A_KIND and rule.signals:
         measured["rule"] = measure(labels, nested_predictions(attempts, labels, names))
-    if respondent.bundle:
-        plain = [(gold, made) for gold, _, (made,) in rows if made.reward]
-        right = [grader(made.text, gold, made.truncated).correct for gold, made in plain]
-        measured["reward_on_plain_answers"] = measure(right, [made.steering["score"] for _, made in plain])
     return {
         "respondent": respondent.identity(),
         "model_files": respondent.model_files,
@@ -82,6 +88,8 @@ def read_diagnosis(source: str | os.PathLike[str] | None, respondent: Respondent
             differing.append("model of that name")
         if (rule.classifier, rule.calibration) not in CANDIDATES or not set(rule.signals) <= set(RULE_SIGNALS):
             raise ValueError("its rule is unknown")
+        if rule.on_plain_answers and not set(rule.signals) <= {"reward"}:
+            raise ValueError("a rule on plain answers reads only the reward")
         rule([dict.fromkeys(rule.signals, 0.5)])
     except (ValueError, KeyError, TypeError) as error:
         raise LRSError(f"{path} is damaged or is not a diagnosis ({error!s:.100})") from None

@@ -2,14 +2,16 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 from lrs.core.prompt import PromptStyle
-from lrs.engines.respondent import RETRY_TEMPERATURE, Dialogue, Respondent
+from lrs.engines.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
 from lrs.metacognition.forms import Form, Reply, fill, free_text, one_of, probability
 from lrs.metacognition.rule import Rule
+from lrs.tasks.grading import Grader
 from lrs.tasks.solution import Solution
 
 TRUST, ATTEMPTS, JUDGE_CALLS = 0.7, 4, 3
@@ -107,6 +109,23 @@ def harness(question: str, style: PromptStyle, rule: Rule, most_attempts: int) -
     return Solution(question, answer, text, _chance(rule, chosen), talk.tokens, made, talk.unparsed)
 
 
-def by_harness(questions: Sequence[str], asked: Respondent, rule: Rule, attempts: int = ATTEMPTS) -> list[Solution]:
-    most_calls = 1 + attempts + JUDGE_CALLS
-    return asked.run("harness", questions, lambda text: harness(text, asked.prompt, rule, attempts), most_calls)
+def plain_harness(question: str, style: PromptStyle, rule: Rule, most: int, grader: Grader) -> Dialogue[Solution]:
+    """The same loop with the reward in place of the model's own words: it trusts, retries, and picks the answer."""
+    answered: list[tuple[float, float, str, str]] = []
+    tokens = made = 0
+    while made < most and not (answered and answered[-1][0] >= TRUST):
+        (attempt,) = yield Ask(style.chat(question), RETRY_TEMPERATURE * (made > 0))
+        tokens, made, score = tokens + attempt.tokens, made + 1, attempt.steering.get("score") or 0.0
+        if not attempt.truncated and (stated := grader.stated_answer(attempt.text, question)) is not None:
+            answered.append((rule([{"reward": score}])[0], score, stated, attempt.text))
+    chance, _, answer, text = max(answered, default=(None, None, None, None))
+    return Solution(question, answer, text, chance, tokens, made, made - len(answered))
+
+
+def by_harness(
+    questions: Sequence[str], asked: Respondent, rule: Rule, grader: Grader, attempts: int = ATTEMPTS
+) -> list[Solution]:
+    loop = partial(plain_harness, grader=grader) if rule.on_plain_answers else harness
+    most_calls = attempts + (0 if rule.on_plain_answers else 1 + JUDGE_CALLS)
+    solutions = asked.run("harness", questions, lambda text: loop(text, asked.prompt, rule, attempts), most_calls)
+    return [replace(solution, steered=bool(asked.steer)) for solution in solutions]

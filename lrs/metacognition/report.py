@@ -17,7 +17,8 @@ def signal_rows(diagnosis: dict[str, Any]) -> list[list[str]]:
 
 def diagnosis_summary(diagnosis: dict[str, Any]) -> str:
     rule = diagnosis["rule"]
-    reads = f"reads {', '.join(rule['signals'])} ({rule['classifier']}, {rule['calibration']})"
+    source = " of plain answers" * rule["on_plain_answers"]
+    reads = f"reads {', '.join(rule['signals'])}{source} ({rule['classifier']}, {rule['calibration']})"
     return (
         f"{diagnosis['n']} anchors, {diagnosis['accuracy']:.0%} right, {diagnosis['unparsed']} unreadable replies. "
         f"Spoken confidence: {diagnosis['verdict']}. The rule {reads if rule['signals'] else 'reads no signal'}."

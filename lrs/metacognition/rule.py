@@ -44,6 +44,8 @@ class Rule:
     is_right: list[bool]
     classifier: str = "logistic"
     calibration: str = "sigmoid"
+    on_plain_answers: bool = False
+    """its signals are those of an answer to the bare question, and not of a form"""
 
     @functools.cached_property
     def _model(self) -> Any:

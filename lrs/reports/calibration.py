@@ -8,9 +8,10 @@ from numpy.typing import ArrayLike
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
-from lrs.reports.statistics import auroc, auroc_interval
+from lrs.reports.statistics import accuracy_interval, auroc, auroc_interval
 
 BINS, RESAMPLES = 10, 1000
+SURE = (0.5, 0.7, 0.8, 0.9)
 PASS_AUROC, FAIL_AUROC, PASS_ECE, FAIL_ECE = 0.60, 0.55, 0.15, 0.25
 
 
@@ -28,10 +29,30 @@ def _binned(is_right: Any, scores: Any) -> Any:
     return np.array([np.bincount(bins, weights, BINS) for weights in (np.ones(len(bins)), scores, is_right)])
 
 
+def _error(counts: Any, claimed: Any, right: Any) -> float:
+    return float(np.abs(claimed - right).sum() / counts.sum())
+
+
 def calibration_error(is_right: Any, scores: Any) -> float:
     """ECE, over ten bins of equal width."""
-    counts, claimed, right = _binned(is_right, scores)
-    return float(np.abs(claimed - right).sum() / counts.sum())
+    return _error(*_binned(is_right, scores))
+
+
+def error_by_problem(problems: Iterable[Any]) -> tuple[float, list[float]]:
+    """ECE and its bootstrap interval. Each problem has a row of labels and a row of scores, and is drawn whole."""
+    binned, chance = np.array([_binned(*problem) for problem in problems]), np.random.default_rng(0)
+    errors = [_error(*chance.choice(binned, len(binned)).sum(0)) for _ in range(RESAMPLES)]
+    return _error(*binned.sum(0)), np.quantile(errors, [0.025, 0.975]).tolist()
+
+
+def when_sure(is_right: Any, scores: Any) -> list[dict[str, Any]]:
+    """The share of answers given, and their accuracy, if those under each confidence are withheld."""
+    return [
+        {"abstain_below": least, "answered_share": float(np.mean(scores >= least))}
+        | ({"accuracy": float(kept.mean()), "accuracy_ci95": accuracy_interval(kept)} if len(kept) else {})
+        for least in SURE
+        for kept in [is_right[scores >= least]]
+    ]
 
 
 def is_usable(is_right: ArrayLike, scores: ArrayLike) -> bool:
@@ -44,15 +65,13 @@ def measure(is_right: ArrayLike, scores: ArrayLike) -> dict[str, Any]:
     labels, values = np.asarray(is_right, dtype=bool), np.asarray(scores, dtype=float)
     if (area := auroc(labels, values)) is None:
         return {"n": len(labels), "auroc": None, "usable": False, "verdict": "absent"}
-    chance = np.random.default_rng(0)
-    draws = (chance.integers(len(labels), size=len(labels)) for _ in range(RESAMPLES))
-    errors = [calibration_error(labels[draw], values[draw]) for draw in draws]
+    error, interval = error_by_problem(zip(labels[:, None], values[:, None], strict=True))
     figures = {
         "n": len(labels),
         "auroc": area,
         "auroc_ci95": auroc_interval(labels, values),
-        "ece": calibration_error(labels, values),
-        "ece_ci95": np.quantile(errors, [0.025, 0.975]).tolist(),
+        "ece": error,
+        "ece_ci95": interval,
         "usable": is_usable(labels, values),
         "reliability": [[claimed / n, right / n, int(n)] for n, claimed, right in _binned(labels, values).T if n],
     }

@@ -36,12 +36,12 @@ def accuracy_interval(outcomes: ArrayLike) -> tuple[float, float]:
     return max(low, 0.0), min(high, 1.0)
 
 
-def mean_interval(shares: Sequence[float]) -> tuple[float, float]:
-    """Student's interval for the mean of values in [0, 1]."""
+def mean_interval(shares: Sequence[float], least: float = 0.0) -> tuple[float, float]:
+    """Student's interval for the mean of values from `least` to 1."""
     if len(shares) < 2:
-        return 0.0, 1.0
+        return least, 1.0
     mean, spread = float(np.mean(shares)), float(stats.t.ppf(0.975, len(shares) - 1) * stats.sem(shares))
-    return max(mean - spread, 0.0), min(mean + spread, 1.0)
+    return max(mean - spread, least), min(mean + spread, 1.0)
 
 
 def sign_flip_p(differences: Any) -> float:

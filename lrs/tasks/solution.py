@@ -23,6 +23,7 @@ class Solution:
     """attempts ended early as hopeless"""
     in_scope: bool = True
     """False if the question is unlike the bundle's problems: the vote then had no reward, and has no confidence"""
+    steered: bool = False
 
     def is_right(self, gold: str, grader: Grader) -> bool:
         """An abstention counts as wrong."""

@@ -25,6 +25,7 @@ def check_same_job(folder: Path, inputs: dict[str, Any], traces: manifest.Settin
     before |= {"model": asdict(old.model), "prompt": asdict(old.prompt)}
     before["layers"] = sorted(old.training.get("layers_tried", [old.layer]))
     before["latents"] = old.training.get("latents") or TrainOptions.usual_latents(before["recipe"], before.get("sae"))
+    before |= {"score_samples": "in another job" if "score" in before else before.get("score_samples", "not set")}
     now = inputs | {"model": traces["model"], "prompt": traces["prompt"], "layers": sorted(layers)}
     if "model_files" in old.training.get("traces", ()) and "model_files" in inputs["traces"]:
         del now["model"]
@@ -33,6 +34,14 @@ def check_same_job(folder: Path, inputs: dict[str, Any], traces: manifest.Settin
             del now[name]
     if change := next(manifest.differences(before, now), None):
         raise _refusal(folder, f"a bundle made with other settings: {change}")
+
+
+def check_same_score(folder: Path | None, record: dict[str, Any]) -> None:
+    if folder and (old := check_destination(folder)):
+        if "score" not in old.training or old.network.digest() == record["from"]:
+            raise _refusal(folder, "a bundle that this job did not make")
+        if change := next(manifest.differences(old.training["score"], record), None):
+            raise _refusal(folder, f"a bundle made with other settings: {change}")
 
 
 def check_same_network(folder: Path | None, bundle: Bundle) -> None:

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize, pad
+from torch.nn.functional import cross_entropy, normalize
 
 from lrs import progress
 from lrs.core.network import Network, moved
-from lrs.core.reward import Dense, RewardModel
+from lrs.core.reward import RewardModel
 from lrs.core.sae import SAE
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.teacher import steered_logits
@@ -164,11 +164,3 @@ class GuideStage(Stage):
 def _some_states(corpus: Corpus) -> Tensor:
     examples = itertools.islice(corpus.examples(validation=False), KEPT_TRACES)
     return torch.cat([states[torch.randint(len(states), (KEPT_PER_TRACE,))] for _, states, _ in examples])
-
-
-def with_value(guide: Network, value: RewardModel) -> Network:
-    """One layer that holds both heads' units, each read only by its own head."""
-    (steering,), (ranking,) = guide.reward.layers, value.layers
-    layer = Dense(torch.cat([ranking.weight, steering.weight]), torch.cat([ranking.bias, steering.bias]), "silu")
-    heads = pad(value.value, (0, len(steering.bias))), pad(guide.reward.guide, (len(ranking.bias), 0))
-    return replace(guide, reward=RewardModel((layer,), heads[0], value.value_bias, heads[1]))

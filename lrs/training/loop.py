@@ -17,6 +17,7 @@ from lrs.core.tensors import checksum
 from lrs.errors import LRSError
 from lrs.files import read_sealed, write_sealed
 from lrs.training import ranks
+from lrs.training.corpus import Corpus
 
 
 class Stage(nn.Module):
@@ -52,6 +53,12 @@ class Trainer:
     checkpoints: Path
     job: Any
     """whatever else decides the result; a checkpoint is used only by the same job"""
+
+    @classmethod
+    def on(cls, corpus: Corpus, seed: int, device: torch.device, checkpoints: Path, model: Any = None) -> Trainer:
+        return cls(
+            seed, device, checkpoints, [[store.digest() for store in corpus.stores], sorted(corpus.held_out), model]
+        )
 
     def train(self, stage: Stage) -> dict[str, Any]:
         """Leave `stage` at its best epoch, on the CPU, and report on it."""

@@ -24,18 +24,26 @@ class CollectOptions:
 
 @dataclass(frozen=True)
 class VotingOptions:
-    voting: str = "score"
-    """choose the thresholds of lrs solve for unsteered attempts (score), steered ones (steer), both, or none"""
+    voting: str = "auto"
+    """tune lrs solve for unsteered attempts (score), steered (steer), both or none; auto is both if steering helps"""
+    voting_budget: float = 0.3
+    """the tokens that lrs solve may spend, as a share of those of a majority vote of eight"""
     voting_problems: int = 300
     """most validation problems to choose them on; each takes nine attempts"""
 
     def __post_init__(self) -> None:
-        if self.voting not in ("score", "steer", "both", "none") or self.voting_problems < 1:
-            raise LRSError("voting must be score, steer, both or none, and voting_problems at least 1")
+        if self.voting not in ("auto", "score", "steer", "both", "none") or self.voting_problems < 1:
+            raise LRSError("voting must be auto, score, steer, both or none, and voting_problems at least 1")
+        if not 0 < self.voting_budget < math.inf:
+            raise LRSError("`voting_budget` must be finite and above 0")
 
     @property
-    def modes(self) -> list[str]:
-        return [mode for mode in ("score", "steer") if self.voting in (mode, "both")]
+    def stages(self) -> int:
+        return self.voting != "none"
+
+    def modes(self, default_mode: str) -> list[str]:
+        wanted = {"auto": ("score", default_mode), "both": ("score", "steer")}.get(self.voting, (self.voting,))
+        return [mode for mode in ("score", "steer") if mode in wanted]
 
 
 @dataclass(frozen=True)
@@ -78,6 +86,8 @@ class TrainOptions:
     """problems with a solution column to steer toward; by default, the model's own right traces"""
     guide_passes: int = 1
     """passes over the solutions; 0 steers with the classifier's gradient, and needs no model"""
+    score_samples: int = 5
+    """steered samples of each problem, from which the score learns which attempt is right"""
     validation_share: float = 0.2
     """share of the problems held out"""
 
@@ -90,6 +100,8 @@ class TrainOptions:
             raise LRSError("the difference recipe makes one vector: drop `sae` and `latents`")
         if not 0 < self.validation_share < 1 or self.guide_passes < 0:
             raise LRSError("validation_share must lie between 0 and 1, and guide_passes be at least 0")
+        if self.score_samples < 1:
+            raise LRSError("`score_samples` must be at least 1")
         if self.recipe == "rounds" and (self.solutions is not None or self.sae or self.guide_passes != 1):
             raise LRSError("`recipe` rounds takes no `solutions`, `sae` or `guide_passes`")
         if (self.solutions is not None or self.recipe == "constant") and not self.has_guide:

@@ -1,9 +1,10 @@
 """Training reward models to tell right traces from wrong ones, and calibrating their score."""
 
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from statistics import fmean, median
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, dropout, silu
@@ -19,6 +20,7 @@ from lrs.reports.statistics import auroc
 from lrs.training import ranks
 from lrs.training.corpus import Corpus, Example, moments, row_batches
 from lrs.training.loop import Stage
+from lrs.training.store import StoredTrace
 
 VALUE_UNITS = 128
 BATCH = 512
@@ -117,29 +119,49 @@ class PaperRewardStage(Stage):
         return self.model.folded()
 
 
-def calibrate(network: Network, corpus: Corpus) -> tuple[Scorer, dict[str, Any]]:
-    """Fit the score to validation traces, token by token as served. The figures are of the first store."""
-    features, is_right, lengths, medians = [], [], [], []
-    for store in corpus.stores:
-        for trace, states, _ in Corpus([store], corpus.held_out).examples(validation=True):
-            rewards = network.reward.logit(network.reward.forward(network.sae.encode(states)[0])[0]).sigmoid()
-            features.append(Scorer().features(rewards.tolist()))
-            is_right.append(trace.label >= 0.5)
-            if store is corpus.stores[0]:
-                lengths.append(trace.tokens)
-                medians.append(float(rewards.median()))
-    scorer, labels = Scorer(), np.array(is_right)
-    if len(set(is_right)) == 2:
-        mean_weight, tail_weight, bias = fit_logistic(features, is_right)
-        scorer = Scorer(mean_weight, tail_weight, bias)
-    scores, count = np.array(features) @ [scorer.mean_weight, scorer.tail_weight], len(lengths)
+class _Scored(NamedTuple):
+    trace: StoredTrace
+    features: tuple[float, float]
+    median: float
+
+
+def _auroc(rows: Iterable[_Scored], signal: Callable[[_Scored], float]) -> float | None:
+    pairs = [(row.trace.label >= 0.5, signal(row)) for row in rows]
+    return auroc([is_right for is_right, _ in pairs], [value for _, value in pairs])
+
+
+def calibrate(network: Network, corpus: Corpus, focus: float = 0.0) -> tuple[Scorer, dict[str, Any]]:
+    """Fit the score to validation traces, token by token as served.
+
+    The figures are of the first store, which is unsteered, and of a second, steered one.
+    """
+    scorer = Scorer(focus=focus)
+
+    def scored(example: Example) -> _Scored:
+        rewards = network.logits(example.states).sigmoid()
+        return _Scored(example.trace, scorer.features(rewards.tolist()), float(rewards.median()))
+
+    stores = [list(map(scored, Corpus([store], corpus.held_out).examples(validation=True))) for store in corpus.stores]
+    every = [row for rows in stores for row in rows]
+    if len({row.trace.label >= 0.5 for row in every}) == 2:
+        mean, tail, bias = fit_logistic([row.features for row in every], [row.trace.label >= 0.5 for row in every])
+        scorer = Scorer(mean, tail, bias, focus=focus)
+
+    def score(row: _Scored) -> float:
+        return scorer.probability(*row.features)
+
+    first = stores[0] or every
     figures = {
-        "traces": count,
-        "accuracy": float(labels[:count].mean()),
-        "auroc": auroc(labels[:count], scores[:count]),
-        "auroc_of_shortness": auroc(labels[:count], -np.array(lengths)),
-        "median_reward": float(np.median(medians)),
+        "traces": len(first),
+        "accuracy": fmean(row.trace.label >= 0.5 for row in first),
+        "auroc": _auroc(first, score),
+        "auroc_of_shortness": _auroc(first, lambda row: -row.trace.tokens),
+        "median_reward": median(row.median for row in first),
     }
-    if len(corpus.stores) > 1:
-        figures["auroc_when_steered"] = auroc(labels[count:], scores[count:])
+    if len(stores) > 1:
+        finished = (row for row in stores[1] if row.trace.outcome != "truncated")
+        areas = [_auroc(own, score) for _, own in itertools.groupby(finished, lambda row: row.trace.problem)]
+        figures["auroc_when_steered"] = _auroc(stores[1], score)
+        if within := [area for area in areas if area is not None]:
+            figures["auroc_within_problem_when_steered"] = fmean(within)
     return scorer, figures

@@ -28,6 +28,7 @@ from lrs.training.loop import Stage, Trainer
 from lrs.training.options import CollectOptions, TrainOptions
 from lrs.training.reward import PaperRewardStage, TokenRewardStage, calibrate
 from lrs.training.sae import SAEStage, fitted_to
+from lrs.training.score import FOCUS, ScoreStage, sampled_stores
 from lrs.training.store import TraceStore
 from lrs.training.vectors import difference_sae, vector_settings
 
@@ -67,8 +68,11 @@ class Training:
         """All that decides the bundle. It may be published, so of a path this has only the last part."""
         sources = {name: source for name in ("sae", "solutions") if (source := getattr(self.options, name)) is not None}
         files = {name: Path(at).name if isinstance(at, str | Path) else "a list" for name, at in sources.items()}
+        options = {name: value for name, value in vars(self.options).items() if name != "score_samples"}
         return {
-            **vars(self.options) | files | {"latents": self.options.latent_count},
+            **(vars(self.options) if self.options.has_guide else options)
+            | files
+            | {"latents": self.options.latent_count},
             "sae_sha256": self.foreign and sae_checksum(self.foreign.sae),
             "solutions_sha256": digest(self.solutions) if self.solutions else None,
             "seed": self.seed,
@@ -81,7 +85,7 @@ class Training:
 
     def stage_count(self, has_answers: bool) -> int:
         trains_sae = self.foreign is None and self.options.recipe != "difference"
-        return trains_sae + self.options.has_guide + self.answers_again(has_answers) + 1
+        return trains_sae + self.options.has_guide + 2 * self.answers_again(has_answers) + 1
 
     def run(self, store: TraceStore) -> Bundle:
         with ranks.locked(store.folder):
@@ -106,13 +110,13 @@ class Training:
         elif self.options.has_guide:
             steering = self._guide(sae, store, corpus)
             if regrader:
-                corpus = self._with_steered_traces(steering, store, corpus, regrader)
-            network = guide.with_value(steering, self._train(TokenRewardStage, steering.sae, corpus).served())
+                corpus = self._with_samples(steering, store, corpus, regrader)
+            network = self._train(ScoreStage, steering.sae, corpus).joined_to(steering)
         else:
             network = Network(sae, self._train(TokenRewardStage, sae, corpus).served(), relative=not is_vector)
 
         network = moved(network, "cpu")
-        scorer, figures = calibrate(network, corpus)
+        scorer, figures = calibrate(network, corpus, FOCUS * self.options.has_guide)
         settings = PAPER_SETTINGS if is_paper else Settings(step_size=guide.STEP_SIZE)
         if is_vector:
             settings = vector_settings()
@@ -163,8 +167,7 @@ class Training:
         torch.manual_seed(self.seed)
         stage = kind(*arguments)
         corpus = next(argument for argument in arguments if isinstance(argument, Corpus))
-        job = [[store.digest() for store in corpus.stores], sorted(corpus.held_out), model]
-        trainer = Trainer(self.seed, self.device, corpus.stores[0].folder / "checkpoints", job)
+        trainer = Trainer.on(corpus, self.seed, self.device, corpus.stores[0].folder / "checkpoints", model)
         self.stages[stage.name] = trainer.train(stage)
         return stage
 
@@ -179,11 +182,10 @@ class Training:
         stage = self._train(guide.GuideStage, session.local(), store, sae, corpus, solutions, self.options, model=model)
         return moved(stage.network(), "cpu")
 
-    def _with_steered_traces(self, steering: Network, store: TraceStore, corpus: Corpus, grader: Grader) -> Corpus:
-        """Steering changes the text, and the reward model must rank that text too."""
+    def _with_samples(self, steering: Network, store: TraceStore, corpus: Corpus, grader: Grader) -> Corpus:
         settings, sampling = store.settings, Sampling(**store.settings["sampling"])
         problems = [Problem(trace.problem, trace.answer) for trace in store.traces()][:: sampling.samples]
         options = CollectOptions(store.layer, settings["states_per_trace"], settings["shard_items"] * sampling.samples)
         bundle = Bundle(self.session.info, store.layer, steering, Settings(step_size=guide.STEP_SIZE, scope="all"))
         collection = Collection(self.session, problems, grader, options, sampling, store.prompt, bundle)
-        return Corpus([store, collection.run(store.folder / f"steered-{steering.digest()[:16]}")], corpus.held_out)
+        return Corpus([store, *sampled_stores(collection, self.options.score_samples, store.folder)], corpus.held_out)

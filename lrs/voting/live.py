@@ -1,5 +1,6 @@
 """The latent strategy: attempts one at a time, until their vote is settled."""
 
+import copy
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +11,16 @@ from lrs.errors import LRSError, LRSWarning
 from lrs.tasks.grading import Grader
 from lrs.tasks.solution import Solution
 from lrs.voting.tally import UNWEIGHTED, Ballot, Policy, Tally
+
+
+def voter(respondent: Respondent) -> Respondent:
+    """Unless it was told whether to steer, it does if tuning showed a gain and found steered votes more often right."""
+    if respondent.steer is not None or (bundle := respondent.bundle) is None or "steer" not in bundle.voting:
+        return respondent
+    accuracy = {mode: found["latent"]["accuracy"] for mode, found in bundle.voting.items()}
+    chosen = copy.copy(respondent)
+    chosen.steer = bundle.settings.mode == "steer" and accuracy["steer"] > accuracy.get("score", -1)
+    return chosen
 
 
 def stored_policy(respondent: Respondent, arm: str = "latent") -> Policy:
@@ -49,7 +60,7 @@ def latent(question: str, style: PromptStyle, policy: Policy, grader: Grader) ->
 
 
 def by_vote(questions: Sequence[str], asked: Respondent, grader: Grader, attempts: int | None) -> list[Solution]:
-    policy = stored_policy(asked)
+    policy = stored_policy(asked := voter(asked))
     policy = replace(policy, attempts=attempts or policy.attempts)
     solutions = asked.run("voting", questions, lambda text: latent(text, asked.prompt, policy, grader), policy.attempts)
     if outside := sum(not solution.in_scope for solution in solutions):
@@ -59,4 +70,4 @@ def by_vote(questions: Sequence[str], asked: Respondent, grader: Grader, attempt
             LRSWarning,
             stacklevel=3,
         )
-    return solutions
+    return [replace(solution, steered=bool(asked.steer) and solution.in_scope) for solution in solutions]

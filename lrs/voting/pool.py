@@ -1,14 +1,17 @@
 """One greedy and eight sampled attempts at each problem, on which any way of voting can be counted."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lrs import progress
 from lrs.core.trace import Scorer, Watch
 from lrs.engines.protocol import Completion
 from lrs.engines.respondent import RETRY_TEMPERATURE, Ask, Dialogue, Respondent
+from lrs.engines.resumable import ResumableEngine
 from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
 from lrs.voting.tally import SAMPLES, UNWEIGHTED, Ballot, Policy, Tally, settle
@@ -29,7 +32,7 @@ class Outcomes(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """A row per problem, and a column per attempt. Attempt 0 is the greedy one."""
+    """A row per problem, and a column per attempt: the greedy one, if any, and then the samples."""
 
     attempts: list[list[Completion]]
     answers: list[list[str | None]]
@@ -42,7 +45,20 @@ class Pool(NamedTuple):
             (greedy,) = yield Ask(chat, is_plain=True)
             return [greedy, *(yield Ask(chat, RETRY_TEMPERATURE, SAMPLES, is_plain=not greedy.in_scope))]
 
-        attempts = respondent.run("attempts", [problem.text for problem in problems], dialogue, 1 + SAMPLES)
+        questions = [problem.text for problem in problems]
+        return cls.graded(respondent.run("attempts", questions, dialogue, 1 + SAMPLES), problems, grader)
+
+    @classmethod
+    def of_stock(cls, respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> Pool:
+        """Samples of the model alone. Kept apart from any bundle's, they serve every comparison in the same folder."""
+        chats = [respondent.prompt.chat(problem.text) for problem in problems]
+        sampling = replace(respondent.sampling, temperature=RETRY_TEMPERATURE, samples=SAMPLES)
+        with progress.bar("stock attempts", len(chats) * SAMPLES) as bar:
+            attempts = ResumableEngine(respondent.session, respondent.out).generate(chats, sampling, None, bar.update)
+        return cls.graded(attempts, problems, grader)
+
+    @classmethod
+    def graded(cls, attempts: list[list[Completion]], problems: Sequence[Problem], grader: Grader) -> Pool:
         rows = list(zip(problems, attempts, strict=True))
         answers = [[None if a.truncated else grader.stated_answer(a.text, p.text) for a in row] for p, row in rows]
         right = [[grader(a.text, p.answer, a.truncated).correct for a in row] for p, row in rows]
@@ -57,10 +73,10 @@ class Pool(NamedTuple):
         right = [winner is not None and self.right[problem, winner.attempt] for problem, winner in winners]
         return Outcomes(np.array(right), np.array([tally.tokens for tally in tallies]))
 
-    def majority(self, chosen: range = range(1, 1 + SAMPLES)) -> Outcomes:
+    def majority(self, chosen: slice = slice(-SAMPLES, None)) -> Outcomes:
         """An unweighted vote among the chosen attempts that finished."""
-        rows = zip(self.answers, self.attempts, strict=True)
-        return self.outcomes([Tally(Ballot(said[i], 1, row[i].tokens, i) for i in chosen) for said, row in rows])
+        rows, columns = zip(self.answers, self.attempts, strict=True), range(self.right.shape[1])[chosen]
+        return self.outcomes([Tally(Ballot(said[i], 1, row[i].tokens, i) for i in columns) for said, row in rows])
 
 
 class Recount:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from lrs.reports.ranking import ranking
+from lrs.reports.ranking import Ranked, ranking
 from lrs.reports.statistics import accuracy_interval, auroc, paired, pass_at_k, sign_flip_p
 
 RUNS = 1500
@@ -40,8 +40,10 @@ def test_a_signal_that_knows_only_a_problems_difficulty_is_at_chance_within_it()
     for _ in range(100):
         ease = chance.random((60, 1))
         right = chance.random((60, 4)) < ease
-        columns = np.stack([ease + 0.01 * chance.random(right.shape), right, 1.0 - right], axis=-1)
-        found = ranking(right, columns)
+        columns = np.stack([right, 0.99 * ease + 0.01 * chance.random(right.shape), right, 1.0 - right], axis=-1)
+        found = ranking([[Ranked(*answer) for answer in problem] for problem in columns])
+        assert found["lead_over_confidence"] == pytest.approx(found["reward_within_problem"] - 1)
+        assert found["calibration_error"] < 0.15
         assert found["reward"] > 0.7
         assert (found["confidence_within_problem"], found["shortness_within_problem"]) == (1, 0)
         low, high = found["reward_within_problem_ci95"]

@@ -7,6 +7,7 @@ from lrs.engines.hf.cpu import has_fast_bf16, tune_for_cpu
 from lrs.engines.hf.engine import HFEngine
 from lrs.engines.hf.states import layer_states
 from lrs.engines.protocol import Recording, Sampling
+from lrs.engines.session import Session
 from tests import tiny
 
 CHATS = [PromptStyle(system="Be brief.").chat("why? " * count) for count in (9, 1, 30, 4, 2, 17, 4)]
@@ -73,3 +74,45 @@ def test_requests_that_cannot_be_met_are_refused():
         engine.generate(CHATS, Sampling(max_tokens=500))
     with pytest.raises(lrs.LRSError, match="no bundle"):
         engine.generate(CHATS, Sampling(max_tokens=2), lrs.Settings())
+
+
+def test_further_attempts_reuse_the_prompts_that_were_read_and_give_the_same_answers():
+    model, widths = tiny.model(), []
+    bundle = tiny.gated(model, tiny.bundle(model))
+    session, asks = Session(model, tiny.tokenizer()), [CHATS, CHATS[3:0:-2], CHATS[2:3], CHATS]
+
+    def answers():
+        sampling = Sampling(30, temperature=0.7, samples=2)
+        made = [session.engine(bundle).generate(chats, sampling, bundle.settings) for chats in asks]
+        return [completion for groups in made for group in groups for completion in group]
+
+    apart = answers()
+    model.get_input_embeddings().register_forward_hook(lambda _, ids, output: widths.append(output.shape[1]))
+    with session.keeping_prompts():
+        session.engine(bundle).generate(CHATS, Sampling(3), bundle.settings)
+        assert max(widths) > 1
+        widths.clear()
+        shared = answers()
+
+    assert max(widths) == 1 and {completion.in_scope for completion in shared} == {True, False}
+    for one, other in zip(apart, shared, strict=True):
+        assert (one.token_ids, one.in_scope) == (other.token_ids, other.in_scope)
+        assert one.reward == pytest.approx(other.reward, abs=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma3_text"])
+def test_an_answer_of_one_token_has_the_reward_that_it_would_have_in_a_longer_one(architecture):
+    model, tokenizer = tiny.model(architecture), tiny.tokenizer()
+    bundle = tiny.gated(model, tiny.bundle(model)) if architecture == "llama" else tiny.bundle(model)
+    engine = HFEngine(model, tokenizer, bundle)
+    lone, longer = ([c for (c,) in engine.generate(CHATS, Sampling(limit), bundle.settings)] for limit in (1, 2))
+    batch = tokenizer.pad({"input_ids": [c.prompt_ids for c in lone]}, return_tensors="pt")
+    with lrs.steer(model, bundle) as run:
+        output = model.generate(**batch, max_new_tokens=1, do_sample=False)
+
+    assert output.shape[1] == batch.input_ids.shape[1] + 1 and any(answer.reward for answer in lone)
+    for answer, whole, trace in zip(lone, longer, run.traces, strict=True):
+        assert answer.reward == pytest.approx(whole.reward, abs=1e-3) == trace.reward and not any(trace.steered)
+        if answer.reward:
+            scored = lrs.score(model, bundle, answer.prompt_ids + answer.token_ids, len(answer.prompt_ids))
+            assert scored.score == pytest.approx(trace.score, abs=1e-3) == answer.steering["score"]

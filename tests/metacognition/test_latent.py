@@ -87,9 +87,9 @@ def invented_pool(informative, problems=150):
 
 def test_thresholds_use_a_signal_that_knows_and_ignore_one_at_chance():
     pool = invented_pool(informative=1)
-    ours, blind = (thresholds._choose(pool, arm, Scorer()) for arm in ("latent", "confidence"))
+    ours, blind = (thresholds._choose(pool, arm, Scorer(), 0.4) for arm in ("latent", "confidence"))
     accuracy, tokens = np.mean(pool.majority(), axis=1)
-    assert ours["accuracy"] > accuracy > blind["accuracy"] and ours["tokens"] <= thresholds.TOKEN_BUDGET * tokens
+    assert ours["accuracy"] > accuracy > blind["accuracy"] and ours["tokens"] <= 0.4 * tokens
     weigher = blind["policy"]["weigher"]
     assert (blind["signal_used"], blind["policy"]["stop_below"], weigher["mean_weight"], weigher["tail_weight"]) == (
         False,

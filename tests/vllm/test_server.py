@@ -478,3 +478,24 @@ def test_without_the_flag_text_is_stock_and_steering_keys_are_refused(world):
             assert refusal.status_code == 400 and "no bundle" in refusal.text
         with pytest.raises(SystemExit, match="no bundle"):
             main(["check", "--bundle", str(world.folder / "a"), "--server", url])
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_of_one_token_is_scored_and_stays_one_token(server, world, stream):
+    inside, outside = in_and_out_of_scope(world, 9, 400)
+    for ids, keys in (
+        (inside, GATED),
+        (outside, GATED),
+        (inside, {"lrs_mode": "score"}),
+        (inside, {"lrs_mode": "off"}),
+    ):
+        expected = world.solo(ids, 1, **keys)
+        reply = server.complete(ids, 1, keys, stream=stream, logprobs=1, n=2, temperature=1, top_p=1e-6)
+        choices = [choice for part in (reply if stream else [reply]) for choice in part.choices]
+        assert stream or reply.usage.completion_tokens == 2
+        for own in ([choice for choice in choices if choice.index == index] for index in range(2)):
+            assert_matches([token for choice in own for token in choice.token_ids], own[-1].latent_steering, expected)
+            assert sum(len(choice.logprobs.tokens) for choice in own if choice.logprobs) == 1
+            assert own[-1].finish_reason == "length"
+        assert (expected[1].score is not None) == (ids == inside and keys != {"lrs_mode": "off"})
+    assert_nothing_is_left(server)

@@ -17,9 +17,10 @@ from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
 from lrs.engines.hf.architecture import has_plain_attention, info_of, rope_limit
 from lrs.engines.hf.capacity import Capacity
-from lrs.engines.hf.decode import decode
+from lrs.engines.hf.decode import KeptPrompts, decode
 from lrs.engines.hf.grammar import Grammars
 from lrs.engines.hf.sampler import Sampler
+from lrs.engines.hf.score import score_lone_tokens
 from lrs.engines.hf.signature import check_bundle
 from lrs.engines.hf.states import decoder_layer, layer_states
 from lrs.engines.hf.stock import Batching, decode_stock
@@ -44,6 +45,7 @@ class HFEngine:
     ) -> None:
         self.model, self.tokenizer, self.batch_size = model, tokenizer, batch_size
         self.bundle: Bundle | None = None
+        self.kept_prompts: KeptPrompts | None = None
         self.use(bundle, recording)
         configured = model.generation_config.eos_token_id
         stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
@@ -126,7 +128,8 @@ class HFEngine:
                 return [[index] for index in order for _ in range(sampling.samples)], replace(sampling, samples=1)
             if longest > rope_limit(self.model) or not self._batching.takes_padding:
                 groups = [list(group) for _, group in itertools.groupby(order, lambda index: len(prompts[index]))]
-        most = 1 if len(prompts) == 1 else (self.batch_size or self._capacity.rows(longest)) // sampling.samples
+        held = longest + (len(prompts[order[-1]]) if self.kept_prompts else 0)
+        most = 1 if len(prompts) == 1 else (self.batch_size or self._capacity.rows(held)) // sampling.samples
         batches = []
         for group in groups:
             size = math.ceil(len(group) / math.ceil(len(group) / max(1, most)))
@@ -144,7 +147,8 @@ class HFEngine:
             raise LRSError(f"cannot record layer {recording.layer} while steering layer {bundle.layer}")
         ids, longest, reader = sampler.ids, max(map(len, prompts)), bundle or recording
         tap = Tap(bundle, steering, len(ids), longest, info_of(model.config).hidden_size, recording is not None)
-        loop = decode if has_plain_attention(model, longest + sampling.max_tokens) else decode_stock
+        lean = functools.partial(decode, kept_prompts=self.kept_prompts)
+        loop = lean if has_plain_attention(model, longest + sampling.max_tokens) else decode_stock
         with tapped(decoder_layer(model, reader.layer), tap.after_layer) if reader else nullcontext():
             loop(model, prompts, sampler, tap)
         sampler.count_running(0)
@@ -152,7 +156,10 @@ class HFEngine:
         states: Sequence[Tensor | None] = [None] * len(ids)
         if recording:
             states = [every[recording.positions(len(every))] for every in tap.states(ids, model.dtype)]
-        traces = tap.traces(ids) if steering is not None else [None] * len(ids)
+        traces: Sequence[Any] = tap.traces(ids) if steering is not None else [None] * len(ids)
+        if bundle and sampling.max_tokens == 1:
+            texts = [prompts[row // sampling.samples] + tokens for row, tokens in enumerate(ids)]
+            score_lone_tokens(model, bundle, traces, texts, self.stop_ids)
         completions = []
         for row, (tokens, trace) in enumerate(zip(ids, traces, strict=True)):
             prompt, stopped = prompts[row // sampling.samples], tokens[-1] in self.stop_ids

@@ -58,6 +58,19 @@ def select_rows(state: Prefilled, rows: Tensor) -> Prefilled:
     return Prefilled(cache, state.cache_name, state.mask[rows], state.logits[rows])
 
 
+def unpadded(state: Prefilled) -> Prefilled:
+    """Without the opening positions that are padding in every row."""
+    start = int(state.mask.any(0).int().argmax())
+    layer: Any
+    for layer in state.cache.layers if start else ():
+        layer.keys, layer.values, layer.length = (
+            layer.keys[:, :, start:],
+            layer.values[:, :, start:],
+            layer.length - start,
+        )
+    return state._replace(mask=state.mask[:, start:])
+
+
 def _stacked(groups: list[Prefilled]) -> Prefilled:
     longest = max(group.mask.shape[1] for group in groups)
     cache: Any = groups[0].cache

@@ -1,17 +1,18 @@
 """`lrs.score`: the rewards of existing text."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
 from lrs.core.trace import Trace
 from lrs.engines.hf.signature import check_bundle
-from lrs.engines.hf.states import layer_states, unwrapped
+from lrs.engines.hf.states import each_layer_states, layer_states, unwrapped
 from lrs.errors import LRSError
 
 
@@ -23,7 +24,7 @@ class TokenScores(NamedTuple):
     gradient: Tensor
     """at the codes: the direction that steering would take"""
     score: float | None
-    """leaves out the last token, as a trace does"""
+    """leaves out the last of several tokens, as a trace does"""
 
 
 def score(
@@ -42,6 +43,15 @@ def score(
     reward_model = bundle.network.reward
     features, tape = reward_model.forward(codes)
     reward = reward_model.logit(features).sigmoid()
-    return TokenScores(
-        reward, codes, reward_model.gradient(tape), Trace("score", reward[:-1].tolist(), scorer=bundle.scorer).score
-    )
+    trace = Trace("score", reward[:-1].tolist() or reward.tolist(), scorer=bundle.scorer)
+    return TokenScores(reward, codes, reward_model.gradient(tape), trace.score)
+
+
+def score_lone_tokens(
+    model: PreTrainedModel, bundle: Bundle, traces: Sequence[Trace], texts: Sequence[list[int]], stops: Collection[int]
+) -> None:
+    """With a limit of one token no step runs, so each text, a prompt and its answer, is read once more."""
+    rows = [row for row, trace in enumerate(traces) if trace.in_scope and texts[row][-1] not in stops]
+    for index, states in each_layer_states(model, bundle.layer, [texts[row] for row in rows]):
+        trace = traces[rows[index]]
+        trace.reward, trace.steered = bundle.network.logits(states[-1:].cpu()).sigmoid().tolist(), [False]

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from lrs.core.bundle import Bundle
@@ -19,6 +20,7 @@ from lrs.core.settings import Settings
 from lrs.core.site import Site, top_probability
 from lrs.core.trace import Trace
 from lrs.engines.hf.kept_cache import guard_caches
+from lrs.engines.hf.score import score_lone_tokens
 from lrs.engines.hf.signature import check_bundle
 from lrs.engines.hf.states import decoder_layer, residual_stream, unwrapped
 from lrs.engines.hf.steering import Steering
@@ -27,6 +29,7 @@ from lrs.engines.threads import Block
 from lrs.errors import LRSError, LRSWarning
 
 MIN_ROWS = 256
+TEXT_INPUTS = {"attention_mask", "position_ids"}
 PRIVATE_METHODS = ("_validate_generation_mode", "_get_logits_processor", "_get_stopping_criteria")
 
 # A model's compiled graphs refer to its last site, so the next block reuses that if it can.
@@ -51,8 +54,8 @@ class _ReportingCriteria(StoppingCriteriaList):
 
     report: Any
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.report(super().__call__(*args, **kwargs))
+    def __call__(self, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return self.report(input_ids, super().__call__(input_ids, *args, **kwargs))
 
 
 class _Call:
@@ -63,9 +66,12 @@ class _Call:
         self.unreached = list(PRIVATE_METHODS)
         self.steering: Steering | None = None
         """None while the prompt is read"""
-        self.prompt_ends = torch.ones(0)
+        self.prompt_ends = self.first_text = torch.ones(0)
         self.text_length = 0
         self.confidence: Tensor | None = None
+        self.config: Any = None
+        self.inputs: dict[str, Any] = {}
+        """the model's keywords for the prompt"""
 
     def after_layer(self, output: Any) -> None:
         hidden = residual_stream(output, self.bundle.model.hidden_size)
@@ -80,11 +86,12 @@ class _Call:
             self.confidence = top_probability(logits)
         return logits
 
-    def after_token(self, finished: Tensor) -> Tensor:
+    def after_token(self, ids: Tensor, finished: Tensor) -> Tensor:
         """Returns the rows that must end."""
         going_on = ~finished.to(self.prompt_ends.device)
         if (steering := self.steering) is None:
             steering = self.steering = self._begin(len(finished))
+            self.first_text = ids
             sequences, is_on = torch.arange(len(finished)), steering.in_scope & going_on
         else:
             steering.collect()
@@ -107,7 +114,19 @@ class _Call:
     def traces(self) -> list[Trace]:
         if self.unreached or self.steering is None or not self.text_length:
             _refuse_moved(self.model, (self.unreached or PRIVATE_METHODS[1 + bool(self.text_length) :])[0])
-        return self.steering.traces()
+        traces = self.steering.traces()
+        if self.config.max_length == self.first_text.shape[1] and (texts := self._plain_texts()):
+            self.steering, stops = None, self.config.eos_token_id
+            score_lone_tokens(self.model, self.bundle, traces, texts, stops if isinstance(stops, list) else [stops])
+        return traces
+
+    def _plain_texts(self) -> list[list[int]]:
+        """Each prompt and its first token, without padding. Empty if the ids are not all, as with an image."""
+        if {name for name, value in self.inputs.items() if isinstance(value, Tensor)} - TEXT_INPUTS:
+            return []
+        if (mask := self.inputs.get("attention_mask")) is None:
+            return self.first_text.tolist()
+        return [ids[real].tolist() for ids, real in zip(self.first_text, pad(mask, (0, 1), value=1) > 0, strict=True)]
 
 
 class _Thread(threading.local):
@@ -205,7 +224,10 @@ class Run:
 
     def _get_logits_processor(self, build: Any, /, *args: Any, **kwargs: Any) -> LogitsProcessorList:
         call, processors = self._reached("_get_logits_processor"), build(*args, **kwargs)
-        return LogitsProcessorList([call.see_raw_logits, *processors]) if call else processors
+        if call is None:
+            return processors
+        call.config, call.inputs = kwargs["generation_config"], dict(kwargs["model_kwargs"])
+        return LogitsProcessorList([call.see_raw_logits, *processors])
 
     def _get_stopping_criteria(self, build: Any, /, *args: Any, **kwargs: Any) -> StoppingCriteriaList:
         call, criteria = self._reached("_get_stopping_criteria"), build(*args, **kwargs)

@@ -30,12 +30,16 @@ class Tap:
         self.hopeless: Tensor | bool = False
         """the rows of the last pass that must end"""
 
+    def ends_of(self, prompts: int) -> Tensor:
+        """Each prompt's last state. An opening that they share was read before them."""
+        return torch.cat(self.prompt_ends)[-prompts:]
+
     def prompts_read(self, copies: int) -> None:
-        """Each prompt that was read becomes `copies` rows. An opening that they share was read before them."""
+        """Each prompt that was read becomes `copies` rows."""
         if self.bundle and self.settings:
             if not self.prompt_ends:
                 raise LRSError(NOT_ONCE)
-            ends = torch.cat(self.prompt_ends)[-(self.rows // copies) :].repeat_interleave(copies, dim=0)
+            ends = self.ends_of(self.rows // copies).repeat_interleave(copies, dim=0)
             site = Site(self.bundle.network, ends.device, self.rows, dtype=ends.dtype)
             self.steering = Steering(self.bundle, self.settings, site, ends, self.prompt_length)
 

@@ -37,10 +37,24 @@ def by_request(table: NDArray[np.float32], starts: NDArray[np.int32], sampled: S
     return [whole[offset : offset + SIZE * len(tokens)] for offset, tokens in zip(offsets, sampled, strict=False)]
 
 
-def extend(owners: dict[str, Any], names: list[str], values: list[bytes]) -> None:
-    """Add to the `lrs_history` of each owner that is still there. No Python loop: this runs in every step."""
-    found = map(owners.get, names, repeat(SimpleNamespace(lrs_history=bytearray())))
-    deque(map(iconcat, map(attrgetter("lrs_history"), found), values), maxlen=0)
+class Histories:
+    """The `lrs_history` of each owner. Most steps have the same requests as the last, which are not looked up again."""
+
+    def __init__(self, owners: dict[str, Any]) -> None:
+        self.owners = owners
+        self.forget()
+
+    def forget(self) -> None:
+        """For each new owner, which may have the name of an old one."""
+        self.names: list[str] = []
+        self.found: list[bytearray] = []
+
+    def extend(self, names: list[str], values: list[bytes]) -> None:
+        """Owners that are gone are skipped. No Python loop: this runs in every step."""
+        if names != self.names:
+            owners = map(self.owners.get, names, repeat(SimpleNamespace(lrs_history=bytearray())))
+            self.names, self.found = names, list(map(attrgetter("lrs_history"), owners))
+        deque(map(iconcat, self.found, values), maxlen=0)
 
 
 def read(history: bytes | bytearray, index: int, column: int) -> float:

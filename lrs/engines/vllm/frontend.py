@@ -1,5 +1,6 @@
 """The front end: refuses bad settings at admission, and puts results on finished outputs."""
 
+import copy
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from vllm.v1.engine import FinishReason
 
 from lrs.engines.vllm import KEY, hooks, metrics
 from lrs.engines.vllm.catalog import Catalog
+from lrs.engines.vllm.entries import Histories
 from lrs.engines.vllm.plan import Plan
 from lrs.engines.vllm.records import Record, receive
 from lrs.errors import LRSError
@@ -36,14 +38,17 @@ def refuse(feature: str) -> NoReturn:
     raise VLLMValidationError(f"{feature} would run unsteered, so an engine with --latent-steering refuses it")
 
 
-def _drop(output: Any, state: Any) -> bool:
-    """End a sequence at the token where its score fell under `stop_below`, unless it ended there anyway."""
-    new = len(output.new_token_ids)
-    kept = state.lrs_record.gives_up_after(state.detokenizer.num_output_tokens(), new)
+def _end_early(output: Any, state: Any) -> bool:
+    """End a sequence where its score fell under `stop_below`, or once its lone token needs no further step."""
+    record, before, new = state.lrs_record, state.detokenizer.num_output_tokens(), len(output.new_token_ids)
+    if record.is_lone:
+        kept = 1 - before if new and (before or not record.is_scored()) else None
+    else:
+        kept = record.gives_up_after(before, new)
     if kept is None or (kept == new and output.finish_reason is not None):
         return False
-    output.finish_reason, output.stop_reason = FinishReason.LENGTH, DROPPED
-    if kept < new:  # accepted drafts. vLLM cuts the logprobs to match
+    output.finish_reason, output.stop_reason = FinishReason.LENGTH, None if record.is_lone else DROPPED
+    if kept < new:  # vLLM cuts the logprobs to match
         del output.new_token_ids[kept:]
         if output.new_sampling_mask is not None:
             output.new_sampling_mask = output.new_sampling_mask.slice_request(0, kept)
@@ -56,7 +61,7 @@ def _attach(engine: Any, catalog: Catalog) -> None:
     """Wrap one engine's own objects, so that other engines in the process stay stock."""
     processor = engine.output_processor
     states = processor.request_states
-    watched: set[str] = set()
+    histories, watched = Histories(states), set[str]()
 
     def validate_params(original: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
         with as_bad_request():
@@ -74,19 +79,25 @@ def _attach(engine: Any, catalog: Catalog) -> None:
         original(request, *args, **kwargs)
         state = states[request.request_id]
         state.lrs_record, state.lrs_history = record, record.history
-        if any(settings.stop_below for _, settings in record.plan.choices):
+        histories.forget()
+        on = [settings for _, settings in record.plan.choices if settings.mode != "off"]
+        record.is_lone = bool(on) and request.sampling_params.max_tokens == 1 and not record.plan.keeps_prompt
+        if record.is_lone:
+            request.sampling_params = copy.copy(request.sampling_params)  # a request's choices share theirs
+            request.sampling_params.max_tokens = 2
+        if record.is_lone or any(settings.stop_below for settings in on):
             watched.add(request.request_id)
         if (exchange := current_exchange.get()) is not None:
             exchange.setdefault(request.external_req_id, []).append(record)
 
     def process_outputs(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        receive(outputs, states)
+        receive(outputs, histories)
         if not watched:
             return original(outputs, *args, **kwargs)
         watched.intersection_update(states)
-        dropped = [name for output in outputs if (name := output.request_id) in watched and _drop(output, states[name])]
+        ended = [name for each in outputs if (name := each.request_id) in watched and _end_early(each, states[name])]
         processed = original(outputs, *args, **kwargs)
-        processed.reqs_to_abort += dropped
+        processed.reqs_to_abort += ended
         return processed
 
     def generate(original: Any, prompt: Any, sampling_params: Any, request_id: str, **kwargs: Any) -> Any:

@@ -17,9 +17,14 @@ class Record:
     history: bytearray = field(default_factory=bytearray)
     result: dict[str, Any] | None = None
     watch: Watch | None = None
+    is_lone: bool = False
+    """its limit is one token, and the engine runs one step more to score that"""
 
     def choice(self) -> Choice | None:
         return self.plan.verdicts.get(entries.verdict(self.history)) if self.history else None
+
+    def is_scored(self) -> bool:
+        return (choice := self.choice()) is not None and choice.settings.mode != "off"
 
     def gives_up_after(self, before: int, new: int) -> int | None:
         """How many of the `new` tokens to keep, if the score falls under `stop_below` among them."""
@@ -40,20 +45,20 @@ class Record:
             bundle = self.bundles[named.slot] if named else None
             # The mode that ran: a sequence that was aborted before its first token has no entries.
             mode = (choice or choices[0]).settings.mode if self.history and choices else "off"
-            is_scored = mode != "off" and choice is not None
-            past = entries.unpack(self.history[: tokens * entries.SIZE] if is_scored else b"")
-            scorer = bundle.scorer if bundle else Scorer()
-            trace = Trace(mode, past.reward.tolist(), past.steered.tolist(), scorer, dropped, in_scope=is_scored)
+            is_scored = self.is_scored()
+            past = entries.unpack(self.history[: (tokens + self.is_lone) * entries.SIZE] if is_scored else b"")
+            scorer, steered = bundle.scorer if bundle else Scorer(), past.steered & (not self.is_lone)
+            trace = Trace(mode, past.reward.tolist(), steered.tolist(), scorer, dropped, in_scope=is_scored)
             self.result = {"bundle": bundle and bundle.name, "checksum": bundle and bundle.checksum}
             self.result |= trace.summary(self.plan.per_token)
             if self.plan.per_token:
-                self.result["confidence"] = past.confidence.tolist()
+                self.result["confidence"] = past.confidence[:tokens].tolist()
             metrics.observe(self.result)
         return self.result
 
 
-def receive(outputs: list[Any], states: dict[str, Any]) -> None:
+def receive(outputs: list[Any], histories: entries.Histories) -> None:
     """The entries of a whole step ride on its first output."""
     if outputs and (carried := outputs[0].kv_transfer_params) and KEY in carried:
         outputs[0].kv_transfer_params = None
-        entries.extend(states, *carried[KEY])
+        histories.extend(*carried[KEY])

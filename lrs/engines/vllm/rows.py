@@ -67,10 +67,12 @@ class Rows:
         """the requests, by place in the batch, whose prompts end in this forward pass and go to a gate"""
         self.has_confidence = False
         """whether any request of the batch needs it: it takes a pass over the whole vocabulary"""
+        self.steady: tuple[bytes, int] | None = None
+        """the seats and padded size of the last pass, if it only decoded and the same rows would serve again"""
 
     def admit(self, seat: int, plan: Plan, prompt_length: int, history: bytes = b"") -> None:
         """`history` has an entry for each token that the request generated before it was preempted."""
-        self.settings[:, seat], self.picked_by[:, seat] = 0, UNUSED
+        self.settings[:, seat], self.picked_by[:, seat], self.steady = 0, UNUSED, None
         for verdict, (slot, settings) in plan.verdicts.items():
             if settings.mode != "off":
                 self.settings[slot, seat], self.picked_by[slot, seat] = settings.row(1 + seat), verdict
@@ -104,7 +106,7 @@ class Rows:
         """From here on, the gates cost this request nothing, and one that is out of scope is simply off."""
         others = self.picked_by[:, seat] != verdict
         self.settings[others, seat], self.picked_by[others, seat] = 0, UNUSED
-        self.awaits_verdict[seat] = False
+        self.awaits_verdict[seat], self.steady = False, None
         self.needs_confidence[seat] &= self._is_on(seat)
 
     def staged(self, values: Any) -> Tensor:
@@ -119,16 +121,29 @@ class Rows:
         for index, slot in self.in_use.items():
             if index not in but:
                 slot.site.settings.zero_()
-        self.batch, self.judged, self.in_use = None, [], {}
+        self.batch, self.judged, self.in_use, self.steady = None, [], {}, None
 
     def before_forward(self, batch: Any) -> None:
-        """Write every row that the forward pass will see, padding included."""
         seats = batch.idx_mapping_np
+        has_one_token_each = batch.query_start_loc_np[len(seats)] == len(seats)
+        layout = (seats.tobytes(), batch.num_tokens_after_padding) if has_one_token_each else None
+        if layout and layout == self.steady:
+            self.batch = batch
+        elif self._write_rows(batch):
+            self.steady = layout
+        for slot in self.in_use.values():
+            slot.site.results.fill_(BYPASSED)
+        if self.batch is not None and self.has_confidence:
+            self._write_confidence(batch)
+
+    def _write_rows(self, batch: Any) -> bool:
+        """Every row that the forward pass will see, padding included. True if each is a plain generated token."""
+        seats, had_scripts = batch.idx_mapping_np, bool(self.scripts)
         highest = self.picked_by.take(seats, axis=1).max(1).tolist()
         used = [index for index, verdict in enumerate(highest) if verdict != UNUSED]
         self.clear(but=used)
         if not used:
-            return
+            return False
         self.batch, self.has_confidence = batch, bool(np.count_nonzero(self.needs_confidence[seats]))
         self.in_use = {index: slot for index in used if (slot := self.slots[index])}
         first_rows, past_prompt, rows, owners = self._generated(batch)
@@ -145,11 +160,9 @@ class Rows:
                 table[first_rows[own]] = _keeping(own)
         for index, slot in self.in_use.items():
             slot.site.settings[:count].copy_(self.staged(tables[index]), non_blocking=True)
-            slot.site.results.fill_(BYPASSED)
         if is_awaited and (undecided := self.awaits_verdict[owners]).any():
             self._follow_verdicts(rows[undecided], owners[undecided])
-        if self.has_confidence:
-            self._write_confidence(batch)
+        return len(rows) == len(seats) and not (is_awaited or had_scripts)
 
     def _generated(self, batch: Any) -> tuple[Indices, Indices, Indices, Indices]:
         """Of each request, the first row with logits and how far past the prompt that is. Then every row to score,
@@ -203,7 +216,9 @@ class Rows:
         """
         batch, table = self.batch, earlier
         for index, slot in self.in_use.items():
-            own = pad(slot.site.results.index_select(0, batch.logits_indices), (0, 1))
+            results = slot.site.results
+            own = results[: len(batch.idx_mapping_np)] if self.steady else results.index_select(0, batch.logits_indices)
+            own = pad(own, (0, 1))
             if self.has_confidence and batch.num_draft_tokens:
                 settings = slot.site.settings.index_select(0, batch.logits_indices)
                 own[:, entries.CONFIDENCE] = settings[:, 4] * (settings[:, 0] == STEER)

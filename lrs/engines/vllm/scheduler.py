@@ -40,13 +40,13 @@ def _install() -> None:
     hooks.patch("scheduler", "generate_block_hash_extra_keys", _block_hash_extra_keys)
 
 
-def deliver(names: list[str], values: list[bytes], batches: dict[int, Any], requests: dict[str, Any]) -> None:
+def deliver(names: list[str], values: list[bytes], batches: dict[int, Any], histories: entries.Histories) -> None:
     """Pass on the entries of the tokens that the scheduler kept, to their requests and to the front end."""
     for batch in batches.values():
         kept = [output.request_id for output in batch.outputs if output.new_token_ids]
         is_whole_step = kept == names  # the usual case
         own = values if is_whole_step else list(map(dict(zip(names, values, strict=True)).__getitem__, kept))
-        entries.extend(requests, kept, own)
+        histories.extend(kept, own)
         if kept:
             # The only open field of an output. KV connectors, which own it, are refused.
             batch.outputs[0].kv_transfer_params = {KEY: (kept, own)}
@@ -65,9 +65,11 @@ class SteeringScheduler:
         _install()
         super().__init__(*args, **kwargs)
         self._lrs_verdicts: dict[str, int] = {}
+        self._lrs_histories = entries.Histories(self.requests)
 
     def add_request(self, request: Any) -> None:
         super().add_request(request)  # type: ignore[misc]
+        self._lrs_histories.forget()
         if request.lrs_plan.keeps_prompt:  # a live load's check, which must not wait out a busy server's queue
             self.waiting.remove_request(request)
             request.priority = -sys.maxsize
@@ -116,7 +118,7 @@ class SteeringScheduler:
                 request.lrs_cache_salt, request.lrs_reads_confidence = None, False
         batches = super().update_from_output(scheduler_output, model_runner_output, *args, **kwargs)  # type: ignore[misc]
         if values:
-            deliver(names, values, batches, self.requests)
+            deliver(names, values, batches, self._lrs_histories)
         for name in judged.keys() & self.requests.keys():
             if self.requests[name].lrs_history:  # else its token was discarded, and it will be judged again
                 self._lrs_verdicts[name] = judged[name]

@@ -1,6 +1,7 @@
 """Choosing how a bundle votes, on validation problems."""
 
 import math
+import random
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import product
@@ -9,16 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lrs import progress
+from lrs.core.bundle import Bundle
 from lrs.core.trace import Scorer
 from lrs.engines.respondent import Respondent
+from lrs.evaluation.arms import Runner
 from lrs.reports.calibration import fit_logistic, is_usable
-from lrs.tasks.grading import Grader
 from lrs.tasks.problems import Problem
+from lrs.training.options import VotingOptions
 from lrs.voting.pool import MARGINS, SIGNALS, Pool, Recount
 from lrs.voting.tally import SAMPLES, Policy
 
-TOKEN_BUDGET = 0.4
-"""of a majority vote's tokens; under half, as easier problems spend a larger share"""
 DROPPED_SHARES = (0.15, 0.3, 0.45, 0.6, 0.75)
 MOST_DROPPED = (1, 2, 3, None)
 ROTATIONS = range(0, SAMPLES, 2)
@@ -59,7 +60,7 @@ def _search(recount: Recount, weighing: Policy, thresholds: Sequence[float], bud
     return measured
 
 
-def _choose(pool: Pool, arm: str, scorer: Scorer) -> dict[str, Any]:
+def _choose(pool: Pool, arm: str, scorer: Scorer, share: float) -> dict[str, Any]:
     """Within the token budget, the policy that keeps most of the whole vote's right answers; else the cheapest.
 
     Accuracy would choose worse: it also counts a policy's lucky wins, which do not carry over to other problems.
@@ -68,7 +69,7 @@ def _choose(pool: Pool, arm: str, scorer: Scorer) -> dict[str, Any]:
     recount = Recount(pool, arm, weighing, scorer)
     lowest = [lows[-1] for row in recount.lows for lows in row if len(lows) and np.isfinite(lows[-1])]
     thresholds = np.quantile(lowest, DROPPED_SHARES).tolist() if usable and lowest else []
-    budget = TOKEN_BUDGET * pool.majority().tokens.mean()
+    budget = share * pool.majority().tokens.mean()
     measured = _search(recount, weighing, thresholds, budget)
     best = max(measured, key=lambda p: (-max(measured[p].tokens, budget), measured[p].kept, -measured[p].tokens))
 
@@ -81,11 +82,17 @@ def _choose(pool: Pool, arm: str, scorer: Scorer) -> dict[str, Any]:
     return {"policy": asdict(policy), **figures}
 
 
-def choose_thresholds(respondent: Respondent, problems: Sequence[Problem], grader: Grader) -> dict[str, Any]:
-    """One mode's entry in `Bundle.voting`."""
-    assert respondent.bundle is not None
-    progress.stage(f"choosing how {'steered' if respondent.steer else 'unsteered'} attempts vote")
-    pool = Pool.of(respondent, problems, grader)
-    accuracy, tokens = np.mean(pool.majority(), axis=1).tolist()
-    arms = {arm: _choose(pool, arm, respondent.bundle.scorer) for arm in SIGNALS}
-    return {"problems": len(pool.attempts), "majority": {"accuracy": accuracy, "tokens": tokens}, **arms}
+def with_thresholds(bundle: Bundle, runner: Runner, problems: Sequence[Problem], options: VotingOptions) -> Bundle:
+    """With new entries in `Bundle.voting`, for the modes that `options` name."""
+    distinct, most, seed = list(dict.fromkeys(problems)), runner.sampling.max_tokens, runner.sampling.seed
+    random.Random(seed).shuffle(distinct)
+    voting = dict(bundle.voting)
+    if options.stages:
+        progress.stage("choosing how attempts vote")
+    for mode in options.modes(bundle.settings.mode):
+        asked = Respondent(bundle, runner.session, steer=mode == "steer", max_tokens=most, seed=seed, out=runner.folder)
+        pool = Pool.of(asked, distinct[: options.voting_problems], runner.grader)
+        accuracy, tokens = np.mean(pool.majority(), axis=1).tolist()
+        arms = {arm: _choose(pool, arm, bundle.scorer, options.voting_budget) for arm in SIGNALS}
+        voting[mode] = {"problems": len(pool.attempts), "majority": {"accuracy": accuracy, "tokens": tokens}, **arms}
+    return replace(bundle, voting=voting)

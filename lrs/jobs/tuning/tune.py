@@ -1,6 +1,5 @@
 """`lrs.tune`: a bundle's scope gate, steering settings and voting thresholds."""
 
-import random
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +10,12 @@ from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
 from lrs.core.trace import NO_SCORER
 from lrs.engines.protocol import Sampling
-from lrs.engines.respondent import Respondent
 from lrs.engines.session import Model, Session
 from lrs.errors import LRSError
 from lrs.evaluation.arms import Runner
 from lrs.jobs.inputs import BundleLike, Folder, columns, path_of, popped
 from lrs.jobs.tuning.halving import choose_settings
-from lrs.jobs.tuning.thresholds import choose_thresholds
+from lrs.jobs.tuning.thresholds import with_thresholds
 from lrs.locks import locked
 from lrs.tasks.formats import Source
 from lrs.tasks.graders import grader_for
@@ -75,13 +73,8 @@ def best_of(trials: Sequence[Trial], voting: VotingOptions) -> Bundle:
             raise LRSError("no answer was right, and this bundle does not say how it was graded: name its `grader`")
         tuned.append(trial._replace(bundle=result))
     best, runner, problems, _ = max(tuned, key=lambda trial: merit(trial.bundle))
-    distinct, most, seed = list(dict.fromkeys(problems)), runner.sampling.max_tokens, runner.sampling.seed
-    random.Random(seed).shuffle(distinct)
-    thresholds = {}
-    for mode in voting.modes:
-        asked = Respondent(best, runner.session, steer=mode == "steer", max_tokens=most, seed=seed, out=runner.folder)
-        thresholds[mode] = choose_thresholds(asked, distinct[: voting.voting_problems], runner.grader)
-    return replace(best, voting=best.voting | thresholds, training=best.training | {"grader": runner.grader.identity})
+    best = replace(best, training=best.training | {"grader": runner.grader.identity})
+    return with_thresholds(best, runner, problems, voting)
 
 
 def tune(
@@ -122,5 +115,5 @@ def tune(
                 runner = Runner(session, Sampling(**decoding), grader_for(bundle, grader))
                 every = read_problems(problems, **named)
                 trial = Trial(bundle, runner, unseen(every, bundle.seen_problems, None, 0)[0], [p.text for p in every])
-            with progress.stages((bundle.scope_gate is None) + 1 + len(voting.modes)):
+            with progress.stages((bundle.scope_gate is None) + 1 + voting.stages):
                 return saved(best_of([trial], voting), folder)
