@@ -29,7 +29,7 @@ class Scorer:
     bias: float = 0.0
     tail: int = 8
     focus: float = 0.0
-    """a token weighs exp(-focus * logit), so that one doubtful token is not lost among many sure ones"""
+    """a token weighs exp(focus * |logit|), so that a telling token is not lost among many that say nothing"""
 
     def __post_init__(self) -> None:
         if not math.isfinite(self.mean_weight + self.tail_weight + self.bias) or index(self.tail) < 1:
@@ -42,7 +42,7 @@ class Scorer:
         return {name: value for name, value in vars(self).items() if name != "focus" or value}
 
     def weight(self, logit: float) -> float:
-        return math.exp(-self.focus * logit)
+        return math.exp(self.focus * abs(logit))
 
     def features(self, rewards: Sequence[float]) -> tuple[float, float]:
         logits = [_logit(reward) for reward in rewards]

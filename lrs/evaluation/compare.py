@@ -6,12 +6,18 @@ from itertools import compress
 from typing import Any
 
 from lrs import progress
+from lrs.engines.protocol import Completion
 from lrs.evaluation.arms import Answers, Arm, Runner
 from lrs.evaluation.results import ArmResult, GradedAnswer, SideEffects
 from lrs.evaluation.verdict import where_both_finished
 from lrs.reports.ranking import Ranked, ranking
 from lrs.reports.statistics import accuracy_interval, paired, pass_at_k
 from lrs.tasks.problems import Problem
+
+
+def _finished(right: Sequence[bool], samples: Sequence[Completion]) -> list[Ranked]:
+    pairs = ((is_right, made) for is_right, made in zip(right, samples, strict=True) if not made.truncated)
+    return [Ranked.of(is_right, made.steering["score"], made.confidence, made.tokens) for is_right, made in pairs]
 
 
 def _described(name: str, arm: Arm, every: Mapping[str, Answers]) -> ArmResult:
@@ -24,14 +30,7 @@ def _described(name: str, arm: Arm, every: Mapping[str, Answers]) -> ArmResult:
     if arm.bundle:
         where_apt |= {"in_scope_share": answers.in_scope.mean(), "settings": arm.bundle.settings}
     if scored and any(admitted):
-        rows = compress(map(zip, right, answers.completions, strict=True), admitted)
-        finished = [[(is_right, made) for is_right, made in row if not made.truncated] for row in rows]
-        where_apt["auroc"] = ranking(
-            [
-                [Ranked.of(is_right, c.steering["score"], c.confidence, c.tokens) for is_right, c in row]
-                for row in finished
-            ]
-        )
+        where_apt["auroc"] = ranking(list(compress(map(_finished, right, answers.completions, strict=True), admitted)))
     if name != "base":
         where_apt |= paired(every["base"].right, right)._asdict()
         if finished := where_both_finished(every["base"], answers):

@@ -12,7 +12,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits, dropout, pad, silu, softplus
-from torch.nn.utils.rnn import pad_sequence
 
 from lrs.core.network import Network, moved
 from lrs.core.reward import Dense, RewardModel
@@ -26,9 +25,8 @@ from lrs.training.loop import Stage
 from lrs.training.reward import StandardisedLayer
 from lrs.training.store import TraceStore
 
-UNITS, PROBLEMS_PER_BATCH, DROPOUT = 256, 16, 0.3
-FOCUS = 1.0
-PAIR_WEIGHT, TOKEN_WEIGHT = 1.0, 0.1
+UNITS, PROBLEMS_PER_BATCH, DROPOUT, HALVING_STEPS = 128, 16, 0.1, 100
+FOCUS, PAIR_WEIGHT = 0.5, 8.0
 STOCK_EVERY = 6
 """unsteered samples are taken of one problem in so many"""
 
@@ -45,18 +43,19 @@ def sampled_stores(steered: Collection, samples: int, folder: Path) -> list[Trac
 
 
 class ScoreStage(Stage):
-    """Trains through the pooling of `Scorer`, so the model learns which tokens count: those that it rates low."""
+    """Trains through the pooling of `Scorer`, so it learns which tokens count: those that it is sure about."""
 
     name = "reward model"
     epochs = 30
     patience = 3
-    learning_rate = 1e-3
+    learning_rate = 2e-3
     weight_decay = 0.1
 
     def __init__(self, sae: SAE, corpus: Corpus) -> None:
         super().__init__()
         self.sae, self.corpus, self.identity = sae, corpus, sae_checksum(sae)
         self.layer, self.head = StandardisedLayer(sae, corpus, UNITS), nn.Linear(UNITS, 1)
+        self.steps_per_epoch = len({trace.problem for trace in corpus.traces(validation=False)}) / PROBLEMS_PER_BATCH
 
     def batches(self, epoch: int | None) -> Iterator[tuple[list[Example], ...]]:
         for shard in self.corpus.shards(validation=epoch is None, shuffle=epoch is not None):
@@ -73,25 +72,22 @@ class ScoreStage(Stage):
         device, attempts = self.head.weight.device, [example for group in groups for example in group]
         self.sae = self.sae if self.sae.mean.device == device else moved(self.sae, device)
         codes = self.sae.encode(torch.cat([attempt.states for attempt in attempts]).to(device))[0]
-        standardised = dropout((codes - self.layer.mean) * self.layer.scale, DROPOUT, self.training)
-        logits = self.head(silu(self.layer.linear(standardised)))[:, 0]
-
-        sizes = torch.tensor([len(attempt.states) for attempt in attempts], device=device)
-        logits = pad_sequence(list(logits.split(sizes.tolist())), batch_first=True)
-        is_token = torch.arange(logits.shape[1], device=device) < sizes[:, None]
-        scores = (logits * (-FOCUS * logits).masked_fill(~is_token, -torch.inf).softmax(1)).sum(1)
+        features = silu(self.layer.linear((codes - self.layer.mean) * self.layer.scale))
+        logits = self.head(dropout(features, DROPOUT, self.training))[:, 0]
+        each = logits.split([len(attempt.states) for attempt in attempts])
+        scores = torch.stack([own @ (FOCUS * own.abs()).softmax(0) for own in each])
 
         labels = scores.new_tensor([attempt.trace.label for attempt in attempts])
         owners = scores.new_tensor([owner for owner, group in enumerate(groups) for _ in group])
-        # That an attempt was cut off is plain without a score, so it is compared with none.
-        owners[[attempt.trace.outcome == "truncated" for attempt in attempts]] = torch.nan
-        is_better = (labels[:, None] > labels) & (owners[:, None] == owners)
-        ranking = (softplus(scores - scores[:, None]) * is_better).sum(1) / (owners[:, None] == owners).sum(
-            1
-        ).clamp_min(1)
-        each_token = binary_cross_entropy_with_logits(logits, labels[:, None].expand_as(logits), reduction="none")
-        loss = binary_cross_entropy_with_logits(scores, labels, reduction="none") + PAIR_WEIGHT * ranking
-        return (loss + TOKEN_WEIGHT * (each_token * is_token).sum(1) / sizes).sum(), len(attempts)
+        # That an attempt was cut off is plain without a score, so it has no rivals.
+        is_finished = owners.new_tensor([attempt.trace.outcome != "truncated" for attempt in attempts]) > 0
+        are_rivals = (owners[:, None] == owners) & is_finished[:, None] & is_finished
+        misordered = softplus(scores - scores[:, None]) * (are_rivals & (labels[:, None] > labels))
+        ranking = (misordered.sum(1) / are_rivals.sum(1).clamp_min(1)).sum()
+        return binary_cross_entropy_with_logits(scores, labels, reduction="sum") + PAIR_WEIGHT * ranking, len(attempts)
+
+    def rate_factor(self, epoch: int, step: int) -> float:
+        return 1 / (1 + (epoch * self.steps_per_epoch + step) / HALVING_STEPS)
 
     def joined_to(self, steering: Network) -> Network:
         """One layer, with these units for the value and the units that the guide reads. Steering stays as it was."""

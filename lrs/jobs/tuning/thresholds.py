@@ -25,10 +25,10 @@ MOST_DROPPED = (1, 2, 3, None)
 ROTATIONS = range(0, SAMPLES, 2)
 
 
-def _weighing(pool: Pool, arm: str) -> tuple[Policy, bool]:
+def _weighing(pool: Pool, arm: str, focus: float) -> tuple[Policy, bool]:
     """A policy with only its weights fitted, and whether the signal is above chance. If not, it is ignored."""
     finished = [
-        (problem, index, Scorer().features(signal))
+        (problem, index, Scorer(focus=focus).features(signal))
         for problem, row in enumerate(pool.attempts)
         for index, signal in enumerate(map(SIGNALS[arm], row))
         if pool.answers[problem][index] is not None and signal
@@ -38,7 +38,7 @@ def _weighing(pool: Pool, arm: str) -> tuple[Policy, bool]:
     independent = np.array([index == 1 for _, index, _ in finished], dtype=bool)
     usable = is_usable(labels[independent], features[independent, :2].sum(axis=1))
     mean, tail, greedy_bonus, bias = fit_logistic(features * [usable, usable, 1], labels.tolist())
-    return Policy(Scorer(mean, tail, bias), greedy_bonus), usable
+    return Policy(Scorer(mean, tail, bias, focus=focus), greedy_bonus), usable
 
 
 class _Measured(NamedTuple):
@@ -65,7 +65,7 @@ def _choose(pool: Pool, arm: str, scorer: Scorer, share: float) -> dict[str, Any
 
     Accuracy would choose worse: it also counts a policy's lucky wins, which do not carry over to other problems.
     """
-    weighing, usable = _weighing(pool, arm)
+    weighing, usable = _weighing(pool, arm, scorer.focus if arm == "latent" else 0.0)
     recount = Recount(pool, arm, weighing, scorer)
     lowest = [lows[-1] for row in recount.lows for lows in row if len(lows) and np.isfinite(lows[-1])]
     thresholds = np.quantile(lowest, DROPPED_SHARES).tolist() if usable and lowest else []
@@ -79,7 +79,7 @@ def _choose(pool: Pool, arm: str, scorer: Scorer, share: float) -> dict[str, Any
     policy = replace(best, calibration=tuple(fit_logistic(evidence, right.tolist())))
     _, accuracy, tokens = measured[best]
     figures = {"signal_used": usable, "candidates": len(measured), "accuracy": accuracy, "tokens": tokens}
-    return {"policy": asdict(policy), **figures}
+    return {"policy": asdict(policy) | {"weigher": policy.weigher.to_dict()}, **figures}
 
 
 def with_thresholds(bundle: Bundle, runner: Runner, problems: Sequence[Problem], options: VotingOptions) -> Bundle:
