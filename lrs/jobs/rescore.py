@@ -74,6 +74,7 @@ def rescore(
         record = {"from": bundle.network.digest(), "samples": recipe.score_samples}
         record |= {"validation_share": recipe.validation_share}
         record |= {name: value for name, value in collection.settings().items() if name in OF_TRACES}
+        record["sampling"] = {"max_tokens": sampling.max_tokens, "seed": sampling.seed}
         check_same_score(folder, record)
         reads_reward = 0 < bundle.settings.reward_threshold < 1
         with progress.stages(3 + reads_reward * (1 + (bundle.scope_gate is None)) + voting.stages):

@@ -126,6 +126,8 @@ class _Call:
             return []
         if (mask := self.inputs.get("attention_mask")) is None:
             return self.first_text.tolist()
+        if mask.shape[1] >= self.first_text.shape[1]:  # the prompt's opening is only in a cache
+            return []
         return [ids[real].tolist() for ids, real in zip(self.first_text, pad(mask, (0, 1), value=1) > 0, strict=True)]
 
 
