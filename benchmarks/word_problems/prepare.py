@@ -31,6 +31,8 @@ GSM8K_BY_STEPS = {2: 1800, 3: 500}
 EXAMPLE_SIGNS = ("-", "/", "+", "*+")
 """the few-shot arm sees every operation, and one problem of two steps"""
 SHORT_PROBLEM = 180
+SHOWN = 200
+"""problems whose answers the bundle keeps as examples of its features, so they are our own"""
 SAME_PHRASES, SAME_WORDS = 0.5, 0.35
 
 
@@ -145,6 +147,7 @@ def main() -> None:
         scoring += chance.sample([p for p in pools[name] if family_key(p.text) not in families], count)
     chance.shuffle(scoring)
     write(out / "scoring.jsonl", [Problem(p.text, p.answer) for p in scoring])
+    write(out / "features.jsonl", [Problem(p.text, p.answer) for p in itertools.islice(generated(seed=7), SHOWN)])
 
 
 if __name__ == "__main__":
