@@ -44,6 +44,6 @@ class LatentReward:
         scores = []
         starts = prompt_ids(self.tokenizer, prompts, self.chat_template_kwargs, columns)
         for start, ids in zip(starts, completion_ids, strict=True):
-            # An empty answer has no token to score, and is certainly not right.
-            scores.append((ids and score(self.model, self.bundle, start + list(ids), len(start)).score) or 0.0)
+            # An answer that is empty, or only its end token, is certainly not right.
+            scores.append((len(ids) > 1 and score(self.model, self.bundle, start + list(ids), len(start)).score) or 0.0)
         return scores

@@ -111,6 +111,7 @@ def test_an_answer_of_one_token_has_the_reward_that_it_would_have_in_a_longer_on
         output = model.generate(**batch, max_new_tokens=1, do_sample=False)
 
     assert output.shape[1] == batch.input_ids.shape[1] + 1 and any(answer.reward for answer in lone)
+    assert lrs.score(model, bundle, [5, 6, tiny.EOS], 2).score is None
     for answer, whole, trace in zip(lone, longer, run.traces, strict=True):
         assert answer.reward == pytest.approx(whole.reward, abs=1e-3) == trace.reward and not any(trace.steered)
         if answer.reward:

@@ -53,7 +53,9 @@ def test_rescore_ranks_attempts_at_one_problem_and_leaves_steering_as_it_was(cli
     assert after.scorer.focus and set(after.voting) == {"score", "steer"}
     assert after.seen_problems == {problem_key(p.text) for p in read_problems(lab.folder / "problems.jsonl")}
     for ids in (tiny.prompt(9, seed) for seed in range(5)):
-        (text, trace), (same, other) = (tiny.solo(lab.model, each, ids, 20, scope="all") for each in (before, after))
+        (text, trace), (same, other) = (
+            tiny.solo(lab.model, each, ids, 20, False, scope="all") for each in (before, after)
+        )
         assert text == same and trace.reward != other.reward
         assert torch.allclose(*(lrs.score(lab.model, each, ids, 1).gradient for each in (before, after)), atol=1e-6)
 

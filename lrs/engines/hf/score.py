@@ -43,7 +43,9 @@ def score(
     reward_model = bundle.network.reward
     features, tape = reward_model.forward(codes)
     reward = reward_model.logit(features).sigmoid()
-    trace = Trace("score", reward[:-1].tolist() or reward.tolist(), scorer=bundle.scorer)
+    stops = getattr(getattr(inner, "generation_config", None), "eos_token_id", None)
+    is_lone = len(reward) == 1 and int(ids[0, -1]) not in (stops if isinstance(stops, list) else [stops])
+    trace = Trace("score", (reward if is_lone else reward[:-1]).tolist(), scorer=bundle.scorer)
     return TokenScores(reward, codes, reward_model.gradient(tape), trace.score)
 
 
