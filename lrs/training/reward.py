@@ -40,6 +40,9 @@ class StandardisedLayer(nn.Module):
         self.register_buffer("scale", 1 / deviation.clamp_min(max(0.1 * float(deviation.mean()), 1e-8)))
         self.linear = nn.Linear(sae.latents, units)
 
+    def standardised(self, codes: Tensor) -> Tensor:
+        return (codes - self.mean) * self.scale
+
     def served(self) -> Dense:
         weight = self.linear.weight * self.scale
         return Dense(weight, self.linear.bias - weight @ self.mean, "silu")
@@ -73,7 +76,7 @@ class TokenRewardStage(Stage):
         device = self.head.weight.device
         states, labels, weights = (ranks.share(column).to(device) for column in batch)
         self.sae = self.sae if self.sae.mean.device == device else moved(self.sae, device)
-        standardised = (self.sae.encode(states)[0] - self.layer.mean) * self.layer.scale
+        standardised = self.layer.standardised(self.sae.encode(states)[0])
         logits = self.head(silu(self.layer.linear(dropout(standardised, 0.3, self.training))))[:, 0]
         return binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum"), float(weights.sum())
 

@@ -72,7 +72,7 @@ class ScoreStage(Stage):
         device, attempts = self.head.weight.device, [example for group in groups for example in group]
         self.sae = self.sae if self.sae.mean.device == device else moved(self.sae, device)
         codes = self.sae.encode(torch.cat([attempt.states for attempt in attempts]).to(device))[0]
-        features = silu(self.layer.linear((codes - self.layer.mean) * self.layer.scale))
+        features = silu(self.layer.linear(self.layer.standardised(codes)))
         logits = self.head(dropout(features, DROPOUT, self.training))[:, 0]
         each = logits.split([len(attempt.states) for attempt in attempts])
         scores = torch.stack([own @ (FOCUS * own.abs()).softmax(0) for own in each])

@@ -31,6 +31,12 @@ def rope_limit(model: PreTrainedModel) -> float:
     return min((kind["original_max_position_embeddings"] for kind in kinds), default=math.inf)
 
 
+def end_ids(source: Any) -> list[int]:
+    """Of a generation config or a tokenizer, which may give one id, a list or None."""
+    configured = getattr(source, "eos_token_id", None)
+    return [token for token in (configured if isinstance(configured, list) else [configured]) if token is not None]
+
+
 def has_plain_attention(model: PreTrainedModel, length: int = 0) -> bool:
     """Whether our own cache and loop can run sequences of up to `length` tokens."""
     config = model.config

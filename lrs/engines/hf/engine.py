@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from lrs.core.bundle import Bundle
 from lrs.core.prompt import Chat
 from lrs.core.settings import Settings
-from lrs.engines.hf.architecture import has_plain_attention, info_of, rope_limit
+from lrs.engines.hf.architecture import end_ids, has_plain_attention, info_of, rope_limit
 from lrs.engines.hf.capacity import Capacity
 from lrs.engines.hf.decode import KeptPrompts, decode
 from lrs.engines.hf.grammar import Grammars
@@ -47,9 +47,7 @@ class HFEngine:
         self.bundle: Bundle | None = None
         self.kept_prompts: KeptPrompts | None = None
         self.use(bundle, recording)
-        configured = model.generation_config.eos_token_id
-        stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
-        self.stop_ids = [token for token in stops if token is not None]
+        self.stop_ids = end_ids(model.generation_config) + end_ids(tokenizer)
 
     def use(self, bundle: Bundle | None, recording: Recording | None = None) -> Self:
         if bundle is not None and bundle is not self.bundle:

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from lrs.core.bundle import Bundle
 from lrs.core.bundle_files import load
 from lrs.core.trace import Trace
+from lrs.engines.hf.architecture import end_ids
 from lrs.engines.hf.signature import check_bundle
 from lrs.engines.hf.states import each_layer_states, layer_states, unwrapped
 from lrs.errors import LRSError
@@ -43,8 +44,7 @@ def score(
     reward_model = bundle.network.reward
     features, tape = reward_model.forward(codes)
     reward = reward_model.logit(features).sigmoid()
-    stops = getattr(getattr(inner, "generation_config", None), "eos_token_id", None)
-    is_lone = len(reward) == 1 and int(ids[0, -1]) not in (stops if isinstance(stops, list) else [stops])
+    is_lone = len(reward) == 1 and int(ids[0, -1]) not in end_ids(getattr(inner, "generation_config", None))
     trace = Trace("score", (reward if is_lone else reward[:-1]).tolist(), scorer=bundle.scorer)
     return TokenScores(reward, codes, reward_model.gradient(tape), trace.score)
 

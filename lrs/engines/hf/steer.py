@@ -19,6 +19,7 @@ from lrs.core.bundle_files import load
 from lrs.core.settings import Settings
 from lrs.core.site import Site, top_probability
 from lrs.core.trace import Trace
+from lrs.engines.hf.architecture import end_ids
 from lrs.engines.hf.kept_cache import guard_caches
 from lrs.engines.hf.score import score_lone_tokens
 from lrs.engines.hf.signature import check_bundle
@@ -116,8 +117,8 @@ class _Call:
             _refuse_moved(self.model, (self.unreached or PRIVATE_METHODS[1 + bool(self.text_length) :])[0])
         traces = self.steering.traces()
         if self.config.max_length == self.first_text.shape[1] and (texts := self._plain_texts()):
-            self.steering, stops = None, self.config.eos_token_id
-            score_lone_tokens(self.model, self.bundle, traces, texts, stops if isinstance(stops, list) else [stops])
+            self.steering = None  # so that the second reading counts as a prompt's, and takes no step
+            score_lone_tokens(self.model, self.bundle, traces, texts, end_ids(self.config))
         return traces
 
     def _plain_texts(self) -> list[list[int]]:
